@@ -1,0 +1,207 @@
+"""CLearning."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from torch.nn.functional import softplus
+
+from sb3_qext.c_learning.distances import GoalDistanceCallback
+from sb3_qext.c_learning.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_qext.common.arguments import POSITIVE, Range, Rules, own_arguments
+from sb3_qext.common.learner import Learner
+from sb3_qext.common.normalization import shift_and_scale
+from sb3_qext.common.policy import Follower, Observation
+from sb3_qext.common.runner import Draws
+from sb3_qext.common.update import Losses
+from sb3_qext.replay.batch import Batch
+from sb3_qext.replay.goal_buffer import KINDS, GoalRelabelingBuffer
+from sb3_qext.replay.goals import GoalLayout
+from sb3_qext.replay.samplers import Needs
+
+
+def classifier_loss(logits: th.Tensor, rows: dict[str, slice], ratios: th.Tensor, gamma: th.Tensor) -> th.Tensor:
+    """
+    The loss of each row, scaled so that the mean over rows gives each kind of goal its own mean.
+
+    :param logits: ``(..., batch)``
+    :param rows: The rows with next, future and random goals, in this order
+    :param ratios: For each random goal, the density ratio at the next state
+    """
+    counts = {kind: span.stop - span.start for kind, span in rows.items()}
+    bootstrapped = counts["next"] / (counts["next"] + counts["future"])
+    is_future, is_random = softplus(-logits), softplus(logits)  # the cross-entropies to the labels 1 and 0
+    terms = {
+        "next": bootstrapped * (1 - gamma) * is_future[..., rows["next"]],
+        "future": (1 - bootstrapped) * is_future[..., rows["future"]],
+        "random": is_random[..., rows["random"]] + bootstrapped * gamma * ratios * is_future[..., rows["random"]],
+    }
+    return th.cat([term * (logits.shape[-1] / counts[kind]) for kind, term in terms.items() if counts[kind]], dim=-1)
+
+
+class CLearning(Learner):
+    """
+    Learns to reach goals by classifying future states against random ones. It uses no reward.
+
+    Eysenbach et al. 2021, https://arxiv.org/abs/2011.08909
+    """
+
+    algorithm = "CLearning"
+    action_space_type = spaces.Box
+    default_buffer_class = GoalRelabelingBuffer
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    rules: ClassVar[Rules] = Learner.rules | {
+        "gamma": Range(0, 1, open_high=True),
+        "n_steps": Range(1, 1, whole=True),
+        "max_ratio": POSITIVE,
+    }
+
+    policy: MlpPolicy
+    replay_buffer: GoalRelabelingBuffer
+    max_ratio: float
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule = 3e-4,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 1_000,
+        batch_size: int = 256,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[GoalRelabelingBuffer] | str | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        max_ratio: float = 1_000.0,
+        compile_update: bool | str = "auto",
+    ) -> None:
+        """
+        The arguments before ``max_ratio`` are those of SB3's ``SAC``, in the same units.
+
+        :param replay_buffer_kwargs: See :class:`GoalRelabelingBuffer`. ``relabel_next`` (0.5) bootstraps,
+            ``relabel_future`` (0) is Monte Carlo, both together mix the two losses, and the rest is random.
+        :param target_update_interval: The number of updates between moves of the target critics
+        :param policy_kwargs: See :class:`sb3_qext.c_learning.MlpPolicy`
+        :param max_ratio: The clip on the bootstrapped ratio. A clip that binds lowers every earlier state's ratio.
+        :param compile_update: ``"auto"`` compiles if the run is long enough to repay it; or ``True``, ``False``,
+            or ``"cuda_graph"``
+        """
+        super().__init__(**own_arguments(locals()))
+
+    def density_ratio(self, observation: Observation, action: np.ndarray) -> np.ndarray:
+        """
+        ``p(goal is a future state | state, action) / p(goal)``, for what ``predict`` takes.
+
+        :param action: In the env's units, one a row
+        """
+        return self.policy.evaluate_actions(self.policy.density_ratio, observation, action)
+
+    def _needs(self) -> Needs:
+        return Needs(self.batch_size, rewards=False)
+
+    def _validate(self) -> None:
+        super()._validate()
+        if not issubclass(self.replay_buffer_class or object, GoalRelabelingBuffer):
+            raise ValueError(f"CLearning needs a GoalRelabelingBuffer, but got {self.replay_buffer_class}.")
+        GoalLayout(self.observation_space, **self._layout_kwargs())
+
+    def _layout_kwargs(self) -> dict[str, Any]:
+        return {name: self.replay_buffer_kwargs.get(name) for name in ("state_dim", "goal_slice")}
+
+    def _buffer_kwargs(self) -> dict[str, Any]:
+        kwargs = super()._buffer_kwargs()
+        return (
+            kwargs
+            if any(kwargs.get(f"relabel_{kind}") is not None for kind in KINDS)
+            else kwargs | {"relabel_next": 0.5}
+        )
+
+    def _check_buffer(self, buffer: ReplayBuffer) -> None:
+        super()._check_buffer(buffer)
+        assert isinstance(buffer, GoalRelabelingBuffer)
+        if buffer.shares["original"] or buffer.shares["last"]:
+            raise ValueError("relabel_original and relabel_last have no part in CLearning's loss, and must be 0.")
+        counts = {kind: span.stop - span.start for kind, span in buffer.rows(self.batch_size).items()}
+        if not (counts["random"] and counts["next"] + counts["future"]):
+            raise ValueError(
+                f"CLearning needs random goals and next or future ones in each batch, but batch_size={self.batch_size} "
+                f"with these relabel_* shares gives {counts}."
+            )
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._follow = Follower(self.policy.critic, self.policy.critic_target)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_follow"]
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        given = super()._init_callback(callback, progress_bar)
+        if self._offline:
+            return given
+        distances = GoalDistanceCallback(**self._layout_kwargs(), window=self._stats_window_size)
+        distances.init_callback(self)
+        both = CallbackList([distances, given])
+        both.model = self  # each has been initialised
+        return both
+
+    def _normalizing_env(self) -> None:
+        """Batches stay raw, since the policy scales them itself."""
+
+    def _follow_schedules(self) -> None:
+        super()._follow_schedules()
+        if (statistics := self._current_statistics()) is not None:
+            self.policy.scaler.set_outer(shift_and_scale(statistics))
+
+    def _losses(self, batch: Batch, draws: Draws) -> Losses:
+        policy, rows = self.policy, self.replay_buffer.rows(len(batch.actions))
+        with th.no_grad():
+            policy.scaler.update(batch.observations, self.replay_buffer.goals)
+            observations = policy.scaler(batch.observations)
+            ratios = th.zeros_like(batch.weights[rows["random"]])
+            if rows["next"].stop > rows["next"].start:
+                following = policy.scaler(
+                    {key: value[rows["random"]] for key, value in batch.next_observations.items()}
+                )
+                ratios = policy.critic_target(following, policy.actor(following, draws)).amin(0).exp()
+
+        with policy.learning(policy.critic):
+            logits = policy.critic(observations, batch.actions)  # (2, batch)
+        losses = classifier_loss(logits, rows, ratios.clamp(max=self.max_ratio), batch.powers[1]).sum(0)
+
+        with policy.learning(policy.actor):
+            actions = policy.actor(observations, draws)
+        # The actor's loss must not train the critics, so that one optimiser can step both.
+        frozen = {name: parameter.detach() for name, parameter in policy.critic.named_parameters()}
+        actor_loss = -th.func.functional_call(policy.critic, frozen, (observations, actions)).amin(0).mean()
+
+        metrics = {"logit_mean": logits.mean(), "clipped_share": (ratios > self.max_ratio).float().mean()}
+        return Losses(losses, metrics, histograms={"logit": logits[0]}, extra={"actor_loss": actor_loss})
+
+    def _after_step(self) -> None:
+        n_updates = self._step.number - 1
+        self._follow(self.tau * (n_updates % self.target_update_interval == 0))

@@ -1,0 +1,133 @@
+"""Checks on what users pass. Every message names the argument, the value given and what is allowed."""
+
+import difflib
+import inspect
+import math
+import numbers
+import pkgutil
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+ClassT = TypeVar("ClassT", bound=type)
+
+#: The most numbers that one intermediate tensor of an update may hold: 1 GiB of float32
+MAX_ELEMENTS = 2**28
+
+
+class Range(NamedTuple):
+    """An interval of allowed values."""
+
+    low: float
+    high: float = math.inf
+    whole: bool = False
+    open_low: bool = False
+    open_high: bool = False
+
+    def check(self, name: str, value: Any) -> Any:
+        """Return ``value`` as a Python number, so ``1e5`` becomes an int where one is needed."""
+        if (
+            isinstance(value, numbers.Real)
+            and not isinstance(value, bool)
+            and (self.low < float(value) if self.open_low else self.low <= float(value))
+            and (float(value) < self.high if self.open_high else float(value) <= self.high)
+            and (not self.whole or float(value).is_integer())
+        ):
+            return int(value) if self.whole else float(value)  # type: ignore[call-overload]
+        left = "(" if self.open_low else "["
+        right = ")" if self.open_high or self.high == math.inf else "]"
+        kind = "a whole number" if self.whole else "a number"
+        raise ValueError(f"{name} must be {kind} in {left}{self.low:,}, {self.high:,}{right}, but got {value!r}.")
+
+
+class Choice(NamedTuple):
+    """A set of allowed values."""
+
+    options: tuple[Any, ...]
+
+    def check(self, name: str, value: Any) -> Any:
+        """Return the option that equals ``value``."""
+        if (value is None or isinstance(value, str | int | np.bool_)) and value in self.options:
+            return self.options[self.options.index(value)]
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, self.options))}, but got {value!r}.")
+
+
+Rules = dict[str, Range | Choice]
+
+COUNT = Range(1, whole=True)
+COUNT_OR_ZERO = Range(0, whole=True)
+FRACTION = Range(0, 1)
+FINITE = Range(-math.inf, open_low=True, open_high=True)
+POSITIVE = Range(0, open_low=True, open_high=True)
+NON_NEGATIVE = Range(0, open_high=True)
+FLAG = Choice((True, False))
+
+
+def check_names(given: Iterable[str], known: Collection[str], owner: str) -> None:
+    """Refuse a name that ``owner`` does not take, and suggest the nearest one that it does."""
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name), list(known), n=1)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes: {', '.join(sorted(known))}."
+            raise ValueError(f"{owner} has no option {name!r}. {advice}")
+
+
+def check_size(n_elements: int, product: str) -> None:
+    """Refuse an update whose intermediate tensor, of size ``product``, would exhaust memory."""
+    if n_elements > MAX_ELEMENTS:
+        raise ValueError(f"{product} is {n_elements:,}, above the limit of {MAX_ELEMENTS:,}. Lower one of them.")
+
+
+def check_layers(name: str, sizes: Any) -> list[int]:
+    """Return a list of layer widths."""
+    if not isinstance(sizes, list | tuple):
+        raise ValueError(f"{name} must be a list of layer widths, such as [64, 64], but got {sizes!r}.")
+    return [COUNT.check(f"Each width in {name}", size) for size in sizes]
+
+
+def resolve(name: str, value: Any) -> Any:
+    """Return the callable or class that ``value`` is, or names by its dotted path. ``None`` passes."""
+    try:
+        found = pkgutil.resolve_name(value) if isinstance(value, str) else value
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"{name}={value!r} is not the dotted path of anything importable: {error}") from error
+    if found is not None and not callable(found):
+        raise ValueError(f"{name} must be a callable, a class or the dotted path of one, but got {value!r}.")
+    return found
+
+
+def option_names(cls: type) -> list[str]:
+    """The keyword arguments of a class, including those that its ``**kwargs`` hand to its parents."""
+    names: list[str] = []
+    for owner in cls.__mro__[:-1]:
+        if "__init__" in vars(owner):
+            parameters = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+            names += [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+            if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+                break
+    return list(dict.fromkeys(names))
+
+
+def own_arguments(local_variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a constructor, from its ``locals()``."""
+    return {name: value for name, value in local_variables.items() if name not in ("self", "__class__")}
+
+
+def preset(**defaults: Any) -> Callable[[ClassT], ClassT]:
+    """Give a class its parent's constructor with other defaults, so that ``help()`` shows every argument."""
+
+    def decorate(cls: ClassT) -> ClassT:
+        parent = cls.__init__  # type: ignore[misc]
+        optional = [p for p in inspect.signature(parent).parameters.values() if p.default is not p.empty]
+        check_names(defaults, [p.name for p in optional], cls.__name__)
+        positional = tuple(defaults.get(p.name, p.default) for p in optional if p.kind != p.KEYWORD_ONLY)
+        init = types.FunctionType(parent.__code__, parent.__globals__, "__init__", positional, parent.__closure__)
+        init.__kwdefaults__ = {p.name: defaults.get(p.name, p.default) for p in optional if p.kind == p.KEYWORD_ONLY}
+        init.__annotations__, init.__doc__ = parent.__annotations__, parent.__doc__
+        init.__qualname__ = f"{cls.__qualname__}.__init__"
+        cls.__init__ = init  # type: ignore[misc]
+        return cls
+
+    return decorate

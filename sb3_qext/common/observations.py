@@ -1,0 +1,89 @@
+"""Inside the package an observation is always a dict, so that Dict spaces need no second code path."""
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+T = TypeVar("T")
+Observations = dict[str, th.Tensor]
+Arrays = dict[str, np.ndarray]
+
+#: The key of an observation that is not a Dict
+WHOLE = ""
+#: Legal actions travel with the observation, so they reach every successor that it reaches
+ACTION_MASK = "<action mask>"
+
+
+def keyed(observation: T | dict[str, T]) -> dict[str, T]:
+    """From SB3's form to ours."""
+    return observation if isinstance(observation, dict) else {WHOLE: observation}
+
+
+def unkeyed(observation: dict[str, T]) -> T | dict[str, T]:
+    """From our form to SB3's."""
+    if WHOLE in observation:
+        return observation[WHOLE]
+    return {key: value for key, value in observation.items() if key != ACTION_MASK}
+
+
+def subspaces(space: spaces.Space) -> dict[str, Any]:
+    """The space of each key."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {WHOLE: space}
+
+
+def image_keys(space: spaces.Space) -> list[str]:
+    """The keys that hold 8-bit images."""
+    return [key for key, subspace in subspaces(space).items() if is_image_space(subspace)]
+
+
+def to_tensors(observation: Arrays, device: th.device) -> Observations:
+    """Contiguous tensors on ``device``, which may share memory with the arrays."""
+    tensors = {}
+    for key, array in observation.items():
+        flags = array.flags
+        tensor = th.from_numpy(array if flags.c_contiguous and flags.writeable else array.copy())
+        tensors[key] = tensor if device.type == "cpu" else tensor.to(device)
+    return tensors
+
+
+def all_finite(array: np.ndarray) -> bool:
+    """Whether there is no NaN and no infinity. It runs at each step, and a dot product is the cheapest screen."""
+    return array.dtype.kind != "f" or math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
+class Preprocessor:
+    """
+    What SB3's ``preprocess_obs`` does, with the spaces examined once and a ``start`` other than 0 respected.
+
+    :param normalize_images: Whether to scale 8-bit images to [0, 1]
+    """
+
+    def __init__(self, space: spaces.Space, normalize_images: bool) -> None:
+        self._keys = list(subspaces(space))
+        self._scaled = image_keys(space) if normalize_images else []
+        self._categories: dict[str, list[tuple[int, int]]] = {}
+        for key, subspace in subspaces(space).items():
+            if isinstance(subspace, spaces.Discrete | spaces.MultiDiscrete):
+                counts = subspace.n if isinstance(subspace, spaces.Discrete) else subspace.nvec
+                self._categories[key] = list(
+                    zip(np.ravel(subspace.start).tolist(), np.ravel(counts).tolist(), strict=True)
+                )
+
+    def __call__(self, observation: Observations) -> th.Tensor | Observations:
+        return unkeyed({key: self._convert(key, observation[key]) for key in self._keys})
+
+    def _convert(self, key: str, value: th.Tensor) -> th.Tensor:
+        if key in self._scaled:
+            return value.float() / 255.0
+        if key not in self._categories:
+            return value.float()
+        columns = value.reshape(value.shape[0], -1).long().unbind(1)
+        one_hots = [
+            th.nn.functional.one_hot(column - start, count)
+            for column, (start, count) in zip(columns, self._categories[key], strict=True)
+        ]
+        return th.cat(one_hots, dim=1).float()

@@ -1,0 +1,207 @@
+"""The one learner for discrete actions."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_qext.common.arguments import FRACTION, POSITIVE, Choice, Range, Rules, check_size, own_arguments
+from sb3_qext.common.layers import Noise, NoisyLinear
+from sb3_qext.common.losses import ScalarLoss, soft_policy, td_target
+from sb3_qext.common.observations import Observations
+from sb3_qext.common.policy import Observation
+from sb3_qext.common.q_learner import QLearner
+from sb3_qext.common.runner import Draws
+from sb3_qext.common.update import Losses
+from sb3_qext.dqn.heads import CategoricalHead, Returns, ScalarHead
+from sb3_qext.dqn.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_qext.dqn.value_range import start_range, widen_range
+from sb3_qext.replay.batch import Batch
+from sb3_qext.replay.samplers import Sampler
+
+_RANGE_SAMPLE = 512
+
+
+class DiscreteLearner(QLearner):
+    """DQN with independent switches. With every one off, as here, its update is that of SB3's ``DQN``."""
+
+    algorithm = "DiscreteLearner"
+    action_space_type = spaces.Discrete
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    rules: ClassVar[Rules] = QLearner.rules | {
+        "target_mode": Choice(("online", "target", "double", "munchausen")),
+        "munchausen_alpha": FRACTION,
+        "munchausen_temperature": POSITIVE,
+        "munchausen_clip": Range(-np.inf, 0),
+    }
+
+    policy: MlpPolicy
+    munchausen_alpha: float
+    munchausen_temperature: float
+    munchausen_clip: float
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule = 1e-4,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 32,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | str | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 10_000,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.05,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        target_mode: str = "target",
+        loss: str | ScalarLoss | None = None,
+        prioritized_replay: bool = False,
+        priority_alpha: float = 0.5,
+        priority_beta: float = 0.4,
+        munchausen_alpha: float = 0.9,
+        munchausen_temperature: float = 0.03,
+        munchausen_clip: float = -1.0,
+        compile_update: bool | str = "auto",
+    ) -> None:
+        """
+        The arguments before ``target_mode`` are those of SB3's ``DQN``, in the same units.
+
+        :param optimize_memory_usage: Whether to compress stored images, losslessly
+        :param policy_kwargs: See :class:`sb3_qext.dqn.MlpPolicy`. They merge over the preset's, key by key.
+        :param target_mode: Who values the next state: ``"online"``, ``"target"``, ``"double"`` or ``"munchausen"``
+        :param loss: ``None`` is the head's own. A scalar head also takes ``"huber"`` (its own), ``"mse"``,
+            ``"cross_entropy"``, or a function from prediction and target to one value a sample.
+        :param prioritized_replay: Whether steps are drawn in proportion to their error
+        :param priority_alpha: The exponent of the priorities
+        :param priority_beta: The exponent of the importance weights at first; it rises to 1
+        :param munchausen_alpha: The weight of the log-policy bonus
+        :param munchausen_temperature: The temperature of the soft policy
+        :param munchausen_clip: The lowest value of the scaled log-policy
+        :param compile_update: ``"auto"`` compiles if the run is long enough to repay it; or ``True``, ``False``,
+            or ``"cuda_graph"``
+        """
+        super().__init__(**own_arguments(locals()))
+
+    def q_values(self, observation: Observation) -> np.ndarray:
+        """The value of each action, without noise, for what ``predict`` takes."""
+        return self.policy.evaluate(self.policy.q_net, observation)
+
+    def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
+        """
+        The distribution of each action's return, without noise, for what ``predict`` takes.
+
+        :return: The support and the probabilities, ``(..., actions, points)``. A categorical head's support is
+            the same for all, ``(points,)``.
+        """
+        network = self.policy.q_net
+        if isinstance(network.head, ScalarHead):
+            raise ValueError("A scalar head has no distribution. Use C51, Rainbow or policy_kwargs=dict(head=...).")
+
+        def both(observations: Observations) -> th.Tensor:
+            return th.stack(network.head.distribution(network.encode(observations).raw), dim=-1)
+
+        support, probabilities = np.moveaxis(self.policy.evaluate(both, observation), -1, 0)
+        if isinstance(network.head, CategoricalHead):
+            return network.head.atoms.cpu().numpy().copy(), probabilities
+        return np.sort(support), probabilities
+
+    def _validate(self) -> None:
+        super()._validate()
+        head = self.policy_kwargs.get("head", "scalar")
+        if self.loss is not None and head != "scalar":
+            raise ValueError(f"loss={self.loss!r} is for scalar heads, and head={head!r} has its own. Pass loss=None.")
+        if self.loss == "cross_entropy" and self.target_mode == "munchausen":
+            raise ValueError("loss='cross_entropy' keeps values in [0, 1], which target_mode='munchausen' leaves.")
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        head = self.policy.q_net.head
+        n_points = getattr(head, "n_samples", head.n_outputs)
+        check_size(self.batch_size * n_points**2, "batch_size x the square of n_atoms or n_quantiles")
+
+    def _losses(self, batch: Batch, draws: Draws) -> Losses:
+        network = self.policy.q_net
+        state = self._trained_state(batch.observations, draws)
+        scores = network.score(state, batch.actions)
+        target = self._target(batch, draws)
+        q, mean = network.value(scores), target.mean
+        if isinstance(network.head, ScalarHead):
+            return self._regression(self._apply_loss(scores[:, 0], mean), q, mean)
+        losses, metrics = network.head.loss(scores, state.fractions, target)
+        found = self._regression(losses, q, mean)
+        return found._replace(errors=losses, metrics=found.metrics | metrics)
+
+    @th.no_grad()
+    def _target(self, batch: Batch, draws: Draws) -> Returns:
+        """The distribution of the target. For a scalar head it has one point."""
+        returns = batch.returns[:, None]
+        if self.target_mode == "munchausen":
+            returns = returns + self._munchausen_bonus(batch, draws)
+        if not self._bootstraps:
+            return Returns(returns, th.ones_like(returns))
+        if self.target_mode == "munchausen":
+            following = self._soft_returns(batch.next_observations, draws)
+        else:
+            following = self.policy.q_net_target.head.distribution(self._next_scores(batch.next_observations, draws))
+        return following._replace(support=td_target(returns, batch.discounts[:, None], following.support))
+
+    def _soft_policy(self, observations: Observations, draws: Draws) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """The target network's outputs, its soft policy, and that policy's scaled logarithm."""
+        target = self.policy.q_net_target
+        state = target.encode(self.policy.augment(observations, draws), Noise(draws))
+        return state.raw, *soft_policy(target.value(state.raw), state.legal, self.munchausen_temperature)
+
+    def _munchausen_bonus(self, batch: Batch, draws: Draws) -> th.Tensor:
+        """Vieillard et al. 2020 (https://arxiv.org/abs/2007.14430). Only a window's first action earns it."""
+        _, _, scaled_log_policy = self._soft_policy(batch.observations, draws)
+        return self.munchausen_alpha * scaled_log_policy.gather(1, batch.actions).clamp(self.munchausen_clip, 0)
+
+    def _soft_returns(self, observations: Observations, draws: Draws) -> Returns:
+        """The actions' distributions averaged under the soft policy, and shifted by its entropy."""
+        raw, policy, scaled_log_policy = self._soft_policy(observations, draws)
+        support, probabilities = self.policy.q_net_target.head.distribution(raw)
+        weights = policy[:, :, None]
+        return Returns((weights * (support - scaled_log_policy[:, :, None])).sum(1), (weights * probabilities).sum(1))
+
+    def _review(self, sampler: Sampler) -> None:
+        super()._review(sampler)
+        head, networks = self.policy.q_net.head, [self.policy.q_net, self.policy.q_net_target]
+        if isinstance(head, CategoricalHead) and head.automatic:
+            if self._n_updates == 0 and head.reach[0].isinf():
+                start_range(networks, sampler.draw_now(_RANGE_SAMPLE))
+            else:
+                widen_range(networks, self.policy.optimizer)
+
+    def _record_diagnostics(self, pictures: bool) -> None:
+        super()._record_diagnostics(pictures)
+        network = self.policy.q_net
+        noisy_layers = [layer for layer in network.modules() if isinstance(layer, NoisyLinear)]
+        for number, layer in enumerate(noisy_layers):
+            self.logger.record(f"train/sigma_{number}", layer.weight_sigma.abs().mean().item())
+        if isinstance(network.head, CategoricalHead) and network.head.automatic:
+            self.logger.record("train/v_min", network.head.atoms[0].item())
+            self.logger.record("train/v_max", network.head.atoms[-1].item())

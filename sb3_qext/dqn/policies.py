@@ -1,0 +1,142 @@
+"""The policies of the discrete agents."""
+
+from typing import Any, ClassVar
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
+
+from sb3_qext.common.arguments import FINITE, FLAG, NON_NEGATIVE, Choice, Range, Rules, check_layers, own_arguments
+from sb3_qext.common.encoders import ConvEncoder, SmallEncoder
+from sb3_qext.common.layers import LINEAR_LAYERS
+from sb3_qext.common.policy import frozen_copy
+from sb3_qext.common.q_policy import QPolicy
+from sb3_qext.common.runner import Draws
+from sb3_qext.dqn.heads import CategoricalHead, Head, ImplicitHead, QuantileHead, ScalarHead
+from sb3_qext.dqn.network import Outputs, QNetwork
+
+_N_POINTS = Range(2, 2048, whole=True)
+_HEAD_OPTIONS = {
+    "scalar": (),
+    "categorical": ("n_atoms", "v_min", "v_max"),
+    "quantile": ("n_quantiles", "huber_kappa"),
+    "implicit": ("n_quantiles", "huber_kappa"),
+}
+
+
+class MlpPolicy(QPolicy):
+    """
+    :param net_arch: The widths of the hidden layers: ``[64, 64]``, or ``[512]`` after the Nature convolutions
+    :param noisy: ``None``, ``"independent"`` or ``"factorised"``: the noise in every dense layer
+    :param dueling: Whether the last hidden layer and the output come as a value stream and an advantage stream
+    :param head: ``"scalar"``, ``"categorical"``, ``"quantile"`` (QR-DQN) or ``"implicit"`` (IQN)
+    :param n_atoms: The number of a categorical head's atoms (51)
+    :param v_min: The lowest atom. With no range given, it follows the returns.
+    :param v_max: The highest atom
+    :param n_quantiles: The number of quantiles (200), or of the fractions that an implicit head draws (8)
+    :param huber_kappa: The error up to which the quantile loss is quadratic (1)
+    :param random_shift: The most pixels by which training images are moved
+    :param logit_output: Whether Q is the sigmoid of the output. The agent's ``loss`` sets it.
+    """
+
+    rules: ClassVar[Rules] = QPolicy.rules | {
+        "noisy": Choice(tuple(LINEAR_LAYERS)),
+        "dueling": FLAG,
+        "head": Choice(tuple(_HEAD_OPTIONS)),
+    }
+
+    q_net: QNetwork
+    q_net_target: QNetwork
+    net_arch: list[int]
+    noisy: str | None
+    dueling: bool
+    head: str
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        net_arch: list[int] | None = None,
+        activation_fn: type[nn.Module] | str = nn.ReLU,
+        features_extractor_class: type[BaseFeaturesExtractor] | str | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
+        optimizer_class: type[th.optim.Optimizer] | str = th.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        noisy: str | None = None,
+        dueling: bool = False,
+        head: str = "scalar",
+        n_atoms: int | None = None,
+        v_min: float | None = None,
+        v_max: float | None = None,
+        n_quantiles: int | None = None,
+        huber_kappa: float | None = None,
+        random_shift: int = 0,
+        logit_output: bool = False,
+    ) -> None:
+        super().__init__(**own_arguments(locals()))
+
+    def best_action(self, state: Outputs, draws: Draws | None = None) -> th.Tensor:
+        return self.q_net.best_action(state)
+
+    def _build(self) -> None:
+        extractor = self.make_features_extractor()
+        given = self._options["net_arch"]
+        self.net_arch = _default_layers(extractor) if given is None else check_layers("net_arch", given)
+        self.q_net = QNetwork(
+            self.preprocess,
+            extractor,
+            self.actions.n,
+            self.net_arch,
+            self.activation_fn,
+            self._make_head,
+            self.dueling,
+            self.noisy,
+        )
+        self.q_net_target = frozen_copy(self.q_net)
+
+    def _make_head(self, n_features: int) -> Head:
+        given = {name: self._options[name] for names in _HEAD_OPTIONS.values() for name in names}
+        given = {name: value for name, value in given.items() if value is not None}
+        if stray := [name for name in given if name not in _HEAD_OPTIONS[self.head]]:
+            raise ValueError(f"{stray[0]} means nothing with head={self.head!r}. Remove it, or choose another head.")
+        if self.head == "scalar":
+            return ScalarHead(self.logit_output)
+        if self.head == "categorical":
+            return CategoricalHead(_N_POINTS.check("n_atoms", given.get("n_atoms", 51)), _bounds(given))
+        kappa = NON_NEGATIVE.check("huber_kappa", given.get("huber_kappa", 1))
+        if self.head == "quantile":
+            return QuantileHead(_N_POINTS.check("n_quantiles", given.get("n_quantiles", 200)), kappa)
+        return ImplicitHead(_N_POINTS.check("n_quantiles", given.get("n_quantiles", 8)), kappa, n_features)
+
+
+class CnnPolicy(MlpPolicy):
+    """For images. It takes the arguments of :class:`MlpPolicy`."""
+
+    convolutional = True
+
+
+class MultiInputPolicy(MlpPolicy):
+    """For Dict observations. It takes the arguments of :class:`MlpPolicy`."""
+
+
+def _default_layers(extractor: BaseFeaturesExtractor) -> list[int]:
+    if isinstance(extractor, NatureCNN) or (isinstance(extractor, ConvEncoder) and extractor.linear is not None):
+        return []  # it ends in a dense layer of its own
+    if isinstance(extractor, ConvEncoder):
+        return [128] if isinstance(extractor, SmallEncoder) else [512]
+    return [64, 64]
+
+
+def _bounds(given: dict[str, Any]) -> tuple[float, float] | None:
+    if "v_min" not in given and "v_max" not in given:
+        return None
+    if "v_min" not in given or "v_max" not in given:
+        raise ValueError("Give both v_min and v_max, or neither for an automatic range.")
+    low, high = FINITE.check("v_min", given["v_min"]), FINITE.check("v_max", given["v_max"])
+    if low >= high:
+        raise ValueError(f"v_min must be below v_max, but got v_min={low} and v_max={high}.")
+    return low, high

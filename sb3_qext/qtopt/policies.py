@@ -1,0 +1,117 @@
+"""The policies of QTOpt and PCL."""
+
+from typing import Any, ClassVar
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
+
+from sb3_qext.common.actions import BoxActions
+from sb3_qext.common.arguments import COUNT, check_layers, check_size, own_arguments
+from sb3_qext.common.policy import frozen_copy
+from sb3_qext.common.q_policy import QPolicy
+from sb3_qext.common.runner import Draws
+from sb3_qext.qtopt.critic import ActionSampler, Critic, State
+from sb3_qext.qtopt.search import Search
+
+
+class MlpPolicy(QPolicy):
+    """
+    :param net_arch: The widths of the hidden layers (``[128, 128]``). The action enters at the first.
+    :param n_action_samples: The candidates in each round of the search when acting
+    :param cem_iterations: The rounds of that search; 1 is plain sampling
+    :param n_elites: The best candidates to which its next round is fitted (a sixth, and at least 2)
+    :param target_action_samples: As ``n_action_samples``, for the search in targets
+    :param target_cem_iterations: As ``cem_iterations``, for the search in targets
+    :param target_n_elites: As ``n_elites``, for the search in targets
+    :param action_sampler: Proposes the first round of both searches, in place of uniform actions. It maps
+        observations and ``(batch, samples, dims)`` uniform numbers to as many actions, in the env's units.
+    :param random_shift: The most pixels by which training images are moved
+    :param logit_output: Whether Q is the sigmoid of the output. The agent's ``loss`` sets it.
+    """
+
+    importable: ClassVar[tuple[str, ...]] = (*QPolicy.importable, "action_sampler")
+
+    q_net: Critic
+    q_net_target: Critic
+    #: The snapshot of the target network that ``target_mode="clipped"`` uses
+    q_net_lagged: Critic
+    actions: BoxActions
+    net_arch: list[int]
+    action_sampler: ActionSampler | None
+    fixed_uniforms: th.Tensor
+    fixed_normals: th.Tensor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Box,
+        lr_schedule: Schedule,
+        net_arch: list[int] | None = None,
+        activation_fn: type[nn.Module] | str = nn.ReLU,
+        features_extractor_class: type[BaseFeaturesExtractor] | str | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        normalize_images: bool = True,
+        optimizer_class: type[th.optim.Optimizer] | str = th.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        n_action_samples: int = 64,
+        cem_iterations: int = 3,
+        n_elites: int | None = None,
+        target_action_samples: int = 16,
+        target_cem_iterations: int = 1,
+        target_n_elites: int | None = None,
+        action_sampler: ActionSampler | str | None = None,
+        random_shift: int = 0,
+        logit_output: bool = False,
+    ) -> None:
+        super().__init__(**own_arguments(locals()))
+
+    def best_action(self, state: State, draws: Draws | None = None) -> th.Tensor:
+        if draws is None:
+            # float32 rounding depends on the batch size, and would choose among nearly equal candidates.
+            numbers = self.fixed_uniforms.double(), self.fixed_normals.double()
+        else:
+            numbers = self.search.draw(draws, len(state.features), self.actions.n)
+        return self.q_net.maximize(state, *numbers, self.search.n_elites)
+
+    def _build(self) -> None:
+        given = self._options["net_arch"]
+        self.net_arch = [128, 128] if given is None else check_layers("net_arch", given)
+        if not self.net_arch:
+            raise ValueError("net_arch needs a hidden layer, or the best action would not depend on the state.")
+        self.search = self._read_search("n_action_samples", "cem_iterations", "n_elites")
+        self.q_net = Critic(
+            self.preprocess,
+            self.make_features_extractor(),
+            self.actions,
+            self.net_arch,
+            self.activation_fn,
+            self._read_search("target_action_samples", "target_cem_iterations", "target_n_elites"),
+            self.action_sampler,
+            self.logit_output,
+        )
+        self.q_net_target, self.q_net_lagged = frozen_copy(self.q_net), frozen_copy(self.q_net)
+        check_size(self.search.n_samples * max(self.net_arch), "n_action_samples x the widest layer")
+        uniforms, normals = self.search.draw(Draws(th.default_generator, th.device("cpu")), 1, self.actions.n)
+        self.register_buffer("fixed_uniforms", uniforms)
+        self.register_buffer("fixed_normals", normals.clone())
+
+    def _read_search(self, samples: str, iterations: str, elites: str) -> Search:
+        n_samples, n_iterations = (COUNT.check(name, self._options[name]) for name in (samples, iterations))
+        given = self._options[elites]
+        n_elites = min(max(n_samples // 6, 2), n_samples) if given is None else COUNT.check(elites, given)
+        if n_iterations > 1 and not 2 <= n_elites <= n_samples:
+            raise ValueError(f"{elites} must be in [2, {samples}={n_samples}] to fit a Gaussian, but got {n_elites}.")
+        return Search(n_samples, n_iterations, n_elites)
+
+
+class CnnPolicy(MlpPolicy):
+    """For images. It takes the arguments of :class:`MlpPolicy`."""
+
+    convolutional = True
+
+
+class MultiInputPolicy(MlpPolicy):
+    """For Dict observations. It takes the arguments of :class:`MlpPolicy`."""

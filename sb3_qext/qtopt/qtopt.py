@@ -1,0 +1,126 @@
+"""QTOpt."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_qext.common.arguments import COUNT, Choice, Rules, check_size, own_arguments
+from sb3_qext.common.losses import ScalarLoss
+from sb3_qext.common.policy import Follower, Observation
+from sb3_qext.common.q_learner import QLearner
+from sb3_qext.common.q_policy import QFunction
+from sb3_qext.qtopt.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+
+
+class QTOpt(QLearner):
+    """
+    Q-learning for bounded Box actions, with no actor: the maximum over actions is a search.
+
+    Quillen et al. 2018, https://arxiv.org/abs/1802.10264; Kalashnikov et al. 2018, https://arxiv.org/abs/1806.10293
+    """
+
+    algorithm = "QTOpt"
+    action_space_type = spaces.Box
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
+        "MultiInputPolicy": MultiInputPolicy,
+    }
+    rules: ClassVar[Rules] = QLearner.rules | {
+        "target_mode": Choice(("online", "target", "double", "clipped")),
+        "target_lag": COUNT,
+    }
+
+    policy: MlpPolicy
+    target_lag: int
+
+    def __init__(
+        self,
+        policy: str | type[MlpPolicy],
+        env: GymEnv | str | None,
+        learning_rate: float | Schedule = 1e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 1_000,
+        batch_size: int = 64,
+        tau: float = 0.01,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | str | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 1,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.1,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        target_mode: str = "double",
+        target_lag: int = 1_000,
+        loss: str | ScalarLoss | None = None,
+        action_noise: ActionNoise | None = None,
+        prioritized_replay: bool = False,
+        priority_alpha: float = 0.5,
+        priority_beta: float = 0.4,
+        compile_update: bool | str = "auto",
+    ) -> None:
+        """
+        The arguments before ``target_mode`` are those of SB3's ``DQN``, in the same units.
+
+        :param optimize_memory_usage: Whether to compress stored images, losslessly
+        :param policy_kwargs: See :class:`sb3_qext.qtopt.MlpPolicy`, which holds the settings of the searches
+        :param target_mode: Who values the next state: ``"online"``, ``"target"``, ``"double"`` or ``"clipped"``
+        :param target_lag: The env steps between the snapshots of the target network that ``"clipped"`` also asks
+        :param loss: ``"huber"`` (or ``None``), ``"mse"``, ``"cross_entropy"`` for values in [0, 1], or a function
+            from prediction and target to one value a sample
+        :param action_noise: Added to actions scaled to [-1, 1], as in SB3's ``TD3``
+        :param prioritized_replay: Whether steps are drawn in proportion to their error
+        :param priority_alpha: The exponent of the priorities
+        :param priority_beta: The exponent of the importance weights at first; it rises to 1
+        :param compile_update: ``"auto"`` compiles if the run is long enough to repay it; or ``True``, ``False``,
+            or ``"cuda_graph"``
+        """
+        super().__init__(**own_arguments(locals()))
+
+    def q_values(self, observation: Observation, action: np.ndarray) -> np.ndarray:
+        """The value of an action in the env's units, for what ``predict`` takes. A batch has one action a row."""
+        return self.policy.evaluate_actions(self.policy.q_net, observation, action)
+
+    def _init_state(self) -> None:
+        super()._init_state()
+        self._last_snapshot: float = 0
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        needs, policy = self._needs(), self.policy
+        n_states = needs.batch_size * (needs.n_steps if needs.sequences else 1)
+        width = max(*policy.net_arch, policy.actions.n)
+        check_size(
+            n_states * policy.q_net.search.n_samples * width, "batch_size x target_action_samples x the widest layer"
+        )
+        check_size(self.n_envs * policy.search.n_samples * width, "n_envs x n_action_samples x the widest layer")
+
+    def _follow_schedules(self) -> None:
+        super()._follow_schedules()
+        if (since := self._clock - self._last_snapshot) >= self.target_lag:
+            self._last_snapshot = self._clock - since % self.target_lag
+            Follower(self.q_net_target, self.policy.q_net_lagged)(1.0)
+
+    def _target_networks(self) -> tuple[QFunction, list[QFunction]]:
+        if self.target_mode == "clipped":
+            return self.q_net_target, [self.q_net_target, self.policy.q_net_lagged]
+        return super()._target_networks()

@@ -1,0 +1,70 @@
+"""What a learner asks of a buffer, and what it gets."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch as th
+
+from sb3_qext.common.normalization import Normalizer
+from sb3_qext.common.observations import Observations
+
+
+class Request(NamedTuple):
+    """
+    :param n_steps: The longest window
+    :param beta: The exponent of the importance weights; ``None`` draws uniformly
+    :param sequences: Whether every step of a window is wanted, or only its two ends
+    :param rewards: Whether rewards and endings are used at all
+    """
+
+    batch_size: int
+    n_steps: int
+    gamma: th.Tensor
+    normalizer: Normalizer
+    beta: th.Tensor | None = None
+    sequences: bool = False
+    rewards: bool = True
+
+
+class Batch(NamedTuple):
+    """
+    Windows of up to ``n`` steps. In sequences, observations and actions have a second axis of length ``n``.
+
+    :param observations: Where each window starts
+    :param next_observations: Where each window ends
+    :param rewards: ``(batch, n)``, 0 after the window's end
+    :param valid: ``(batch, n)``, false after the window's end
+    :param terminated: ``(batch,)``, whether the window ends in a termination
+    :param powers: ``(n + 1,)``, the powers of gamma from 0
+    :param discounts: ``(batch,)``, gamma to the window's length, or 0 if it ends in a termination
+    :param weights: ``(batch,)``, importance weights
+    :param slots: ``(batch,)``, where in the store each window starts
+    :param preceding: ``(batch,)``, in sequences: how many earlier steps of the episode are stored, up to ``n - 1``
+    """
+
+    observations: Observations
+    actions: th.Tensor
+    next_observations: Observations
+    rewards: th.Tensor
+    valid: th.Tensor
+    terminated: th.Tensor
+    powers: th.Tensor
+    discounts: th.Tensor
+    weights: th.Tensor
+    slots: th.Tensor
+    preceding: th.Tensor | None = None
+
+    @property
+    def returns(self) -> th.Tensor:
+        """``(batch,)``, the discounted sum of each window's rewards."""
+        return (self.rewards * self.powers[:-1]).sum(1)
+
+    def map(self, function: Callable[[th.Tensor], th.Tensor]) -> "Batch":
+        """Apply a function to every tensor, in a fixed order."""
+
+        def apply(field: object) -> object:
+            if isinstance(field, dict):
+                return {key: function(value) for key, value in field.items()}
+            return function(field) if isinstance(field, th.Tensor) else field
+
+        return Batch._make(map(apply, self))

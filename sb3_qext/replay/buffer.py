@@ -1,0 +1,299 @@
+"""SB3's replay buffer interface over the step store."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_qext.common.arguments import COUNT, FLAG, FRACTION
+from sb3_qext.common.files import FORMAT_VERSION, check_format_version
+from sb3_qext.common.normalization import Normalizer, read_statistics
+from sb3_qext.common.observations import ACTION_MASK, Arrays, Observations, keyed, subspaces, unkeyed
+from sb3_qext.common.runner import Draws
+from sb3_qext.replay.batch import Batch, Request
+from sb3_qext.replay.frames import Layout
+from sb3_qext.replay.priorities import Priorities
+from sb3_qext.replay.store import StepStore
+
+_CPU = th.device("cpu")
+_MAX_STEPS = 2**31 - 1  # slots and frames are numbered in 32 bits
+
+
+class Windows(NamedTuple):
+    """The steps of a batch of windows, all ``(batch, n)``. After a window's end, ``valid`` is false."""
+
+    slots: th.Tensor
+    valid: th.Tensor
+    rewards: th.Tensor
+    terminated: th.Tensor
+    goals: th.Tensor | None = None
+
+
+class StepBuffer(ReplayBuffer):
+    """
+    The default buffer of every agent here, and usable by SB3's own. It allocates on the first ``add``.
+
+    :param buffer_size: The number of steps kept, over all envs
+    :param optimize_memory_usage: Whether to compress images, losslessly
+    :param handle_timeout_termination: Whether a time limit still bootstraps
+    :param n_steps: The longest window of :meth:`sample`. Our agents use their own setting instead.
+    :param gamma: The discount of :meth:`sample`. Our agents use their own setting instead.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+    ) -> None:
+        # The parents' constructors would allocate, and set the attributes that are properties here.
+        self.n_envs = COUNT.check("n_envs", n_envs)
+        self.buffer_size = max(COUNT.check("buffer_size", buffer_size) // self.n_envs, 1)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
+        self.action_dim = get_action_dim(action_space)
+        self.device = get_device(device)
+        self.optimize_memory_usage = FLAG.check("optimize_memory_usage", optimize_memory_usage)
+        self.handle_timeout_termination = FLAG.check("handle_timeout_termination", handle_timeout_termination)
+        self.n_steps, self.gamma = COUNT.check("n_steps", n_steps), FRACTION.check("gamma", gamma)
+        #: Which agent saved this buffer, and at which of its steps
+        self.saved_by: dict[str, Any] = {}
+        self.describe({}, masked=False)
+        self._generator = th.Generator().manual_seed(int(np.random.randint(2**31)))
+        self.reset()
+
+    @property
+    def pos(self) -> int:  # type: ignore[override]
+        """The row that is written next."""
+        return 0 if self._store is None else self._store.n_added % self.buffer_size
+
+    @property
+    def full(self) -> bool:  # type: ignore[override]
+        """Whether new steps replace old ones."""
+        return self._store is not None and self._store.n_added >= self.buffer_size
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the stored steps take."""
+        return 0 if self._store is None else self._store.nbytes
+
+    @property
+    def store(self) -> StepStore:
+        """The stored steps."""
+        if self._store is None:
+            raise ValueError("The replay buffer is empty. Collect steps with learn(), or call load_dataset().")
+        return self._store
+
+    def reset(self) -> None:
+        """Forget all steps."""
+        self._store: StepStore | None = None
+        self.priorities: Priorities | None = None
+        self._n_admitted = 0
+
+    def describe(self, stacks: dict[str, tuple[int, int]], masked: bool) -> None:
+        """
+        Say more about the observations than their space does, before the first ``add``.
+
+        :param stacks: The depth and axis of each key that is a stack of frames
+        :param masked: Whether legal actions come with them
+        """
+        self.layouts = {}
+        for key, space in subspaces(self.observation_space).items():
+            compressed = self.optimize_memory_usage and len(space.shape) >= 2
+            depth, axis = stacks.get(key, (1, 0))
+            if not space.shape or space.shape[axis] % depth:
+                depth, axis = 1, 0
+            self.layouts[key] = Layout(space.shape, np.dtype(space.dtype), depth, axis, compressed)
+        if masked:
+            self.layouts[ACTION_MASK] = Layout((int(self.action_space.n),), np.dtype(bool))  # type: ignore[attr-defined]
+
+    def bytes_when_full(self) -> int:
+        """About how much memory the full buffer takes."""
+        fields = sum(int(np.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in self._fields().values())
+        return (
+            self.buffer_size * self.n_envs * (sum(each.bytes_per_step for each in self.layouts.values()) + fields + 16)
+        )
+
+    def check_memory(self) -> None:
+        """Refuse a buffer that would outgrow the free memory later."""
+        n_steps, needed = self.buffer_size * self.n_envs, self.bytes_when_full()
+        available = psutil.virtual_memory().available + self.nbytes
+        fitting = min(n_steps * available // needed, _MAX_STEPS)
+        if n_steps > fitting:
+            compressible = any(len(each.shape) >= 2 and not each.compressed for each in self.layouts.values())
+            raise ValueError(
+                f"buffer_size={n_steps:,} needs {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB are "
+                f"free. Lower buffer_size to under {fitting:,}"
+                + (", or compress the frames with optimize_memory_usage=True." if compressible else ".")
+            )
+
+    def add(  # type: ignore[override]
+        self,
+        obs: np.ndarray | Arrays,
+        next_obs: np.ndarray | Arrays,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Add one step of every env. ``next_obs`` is the final observation where an episode ends."""
+        if self._store is None:
+            self.check_memory()
+            self._store = StepStore(self.buffer_size, self.n_envs, self.layouts, self._fields())
+        observation, successor = self._conform(obs), self._conform(next_obs)
+        ended = np.asarray(done).nonzero()[0].tolist()
+        terminated = np.zeros(self.n_envs, bool)
+        for env in ended:
+            terminated[env] = not (self.handle_timeout_termination and infos[env].get("TimeLimit.truncated", False))
+        fields = {"actions": action.reshape(self.n_envs, self.action_dim), "rewards": reward, "terminated": terminated}
+        self._add(observation, successor, fields, ended, infos)
+
+    def cut(self) -> None:
+        """End every running episode where it stands, as a truncation."""
+        if self._store is not None:
+            self._store.cut()
+
+    def prioritize(self, alpha: float) -> None:
+        """Keep priorities with this exponent. Steps that have none yet start equal."""
+        if self.priorities is None:
+            self.priorities, self._n_admitted = Priorities(self.store.capacity, alpha), 0
+            self.priorities.place(self.store.device)
+        elif alpha != self.priorities.alpha:
+            self.priorities.set_alpha(alpha)
+
+    def place(self, device: th.device) -> None:
+        """Serve :meth:`draw` from ``device``."""
+        if self.store.device != device:
+            self.store.place(device)
+            if self.priorities is not None:
+                self.priorities.place(device)
+
+    def sync(self) -> None:
+        """Let :meth:`draw` see all that has been added."""
+        store = self.store
+        store.sync()
+        if self.priorities is not None:
+            for slots in store.slots_since(self._n_admitted):
+                self.priorities.admit(slots)
+            self._n_admitted = store.n_added
+
+    def needs_host(self, rewards: bool) -> bool:
+        """Whether drawing, with or without ``rewards``, takes more than tensor operations."""
+        return any(layout.compressed for layout in self.store.layouts.values())
+
+    def draw(self, request: Request, draws: Draws) -> Batch:
+        """A batch of windows. They stop at the end of the episode, and at the newest step."""
+        store, normalizer = self.store, request.normalizer
+        uniforms = draws.uniform(request.batch_size, dtype=th.float64)
+        if request.beta is None or self.priorities is None:
+            starts, weights = store.uniform_slots(uniforms), th.ones_like(uniforms, dtype=th.float32)
+        else:
+            starts = self.priorities.find(uniforms * self.priorities.total, store.n_filled)
+            weights = self.priorities.weights(starts, request.beta)
+
+        windows = self._windows(starts, request, draws)
+        powers = request.gamma.float() ** th.arange(request.n_steps + 1, device=starts.device)
+        rewards = normalizer.rewards(windows.rewards)
+        if request.n_steps == 1:
+            ends, terminated, discounts = starts, windows.terminated[:, 0], powers[1]
+        else:
+            lengths = windows.valid.sum(1)
+            ends, terminated = store.later(starts, lengths - 1), (windows.terminated & windows.valid).any(1)
+            rewards, discounts = rewards * windows.valid, powers[lengths]
+        first, last = (windows.slots, windows.slots) if request.sequences else (starts, ends)
+        return Batch(
+            observations=normalizer.observations(self._observe(first, False, windows)),
+            actions=store.fields["actions"].tensor[first],
+            next_observations=normalizer.observations(self._observe(last, True, windows)),
+            rewards=rewards,
+            valid=windows.valid,
+            terminated=terminated,
+            powers=powers,
+            discounts=discounts * ~terminated,
+            weights=weights,
+            slots=starts,
+            preceding=store.preceding(starts, request.n_steps - 1) if request.sequences else None,
+        )
+
+    def sample(  # type: ignore[override]
+        self, batch_size: int, env: VecNormalize | None = None
+    ) -> ReplayBufferSamples | DictReplayBufferSamples:
+        """A uniform batch in SB3's form, from a generator that no training of ours uses."""
+        self.sync()
+        device = self.store.device
+        gamma = th.tensor(self.gamma, dtype=th.float64, device=device)
+        request = Request(batch_size, self.n_steps, gamma, Normalizer(read_statistics(env), device))
+        generator = self._generator if device.type == "cpu" else th.Generator(device).manual_seed(self._new_seed())
+        batch = self.draw(request, Draws(generator, device))
+        if device != self.device:
+            batch = batch.map(lambda tensor: tensor.to(self.device))
+        shapes: dict[str, Any] = keyed(self.obs_shape)
+        observations, successors = (
+            unkeyed({key: each[key].view(batch_size, *shape) for key, shape in shapes.items()})
+            for each in (batch.observations, batch.next_observations)
+        )
+        kind: Any = DictReplayBufferSamples if isinstance(observations, dict) else ReplayBufferSamples
+        discounts = batch.powers[batch.valid.sum(1, keepdim=True)] if self.n_steps > 1 else None
+        dones = batch.terminated.float()[:, None]
+        return kind(observations, batch.actions, successors, dones, batch.returns[:, None], discounts)
+
+    def _fields(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        action_type = np.float32 if isinstance(self.action_space, spaces.Box) else np.int64
+        return {"actions": ((self.action_dim,), action_type), "rewards": ((), np.float32), "terminated": ((), bool)}
+
+    def _conform(self, observation: np.ndarray | Arrays) -> Arrays:
+        arrays = keyed(observation)
+        return {
+            key: np.ascontiguousarray(arrays[key], layout.dtype).reshape(self.n_envs, *layout.shape)
+            for key, layout in self.layouts.items()
+        }
+
+    def _add(
+        self, observation: Arrays, successor: Arrays, fields: Arrays, ended: list[int], infos: list[dict[str, Any]]
+    ) -> None:
+        self.store.add(observation, successor, fields, ended)
+
+    def _windows(self, starts: th.Tensor, request: Request, draws: Draws) -> Windows:
+        store = self.store
+        if request.n_steps == 1:
+            slots = starts[:, None]
+            valid = th.ones_like(slots, dtype=th.bool)
+        else:
+            offsets, remaining = th.arange(request.n_steps, device=starts.device), store.remaining(starts)[:, None]
+            slots, valid = store.later(starts[:, None], th.minimum(offsets, remaining - 1)), offsets < remaining
+        return Windows(slots, valid, store.fields["rewards"].tensor[slots], store.fields["terminated"].tensor[slots])
+
+    def _observe(self, slots: th.Tensor, successor: bool, windows: Windows) -> Observations:
+        return self.store.read(slots, successor)
+
+    def _new_seed(self) -> int:
+        return int(th.randint(2**62, (), generator=self._generator))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # As an argument, the version is checked before any part of a newer file is unpickled.
+        return _empty_buffer, (FORMAT_VERSION, type(self)), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"device": _CPU, "_generator": self._generator.get_state().numpy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._generator = th.Generator().set_state(th.tensor(state["_generator"]))
+
+
+def _empty_buffer(version: int, cls: type[StepBuffer]) -> StepBuffer:
+    check_format_version(version)
+    return cls.__new__(cls)

@@ -1,0 +1,165 @@
+"""Logged episodes, checked and laid out as the steps of parallel envs."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_qext.common.observations import ACTION_MASK, Arrays, all_finite, image_keys, keyed, subspaces
+
+
+class Episode(NamedTuple):
+    """A checked episode. It has one more observation than actions and rewards."""
+
+    observations: Arrays
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: bool
+    infos: Mapping[str, Any]
+
+
+class Row(NamedTuple):
+    """One step of every env: the arguments of a buffer's ``add``."""
+
+    observation: Arrays
+    successor: Arrays
+    actions: np.ndarray
+    rewards: np.ndarray
+    dones: np.ndarray
+    infos: list[dict[str, Any]]
+
+
+def read_episodes(
+    dataset: Iterable[Any], observation_space: spaces.Space, action_space: spaces.Space, masked: bool
+) -> list[Episode]:
+    """
+    Check every episode of a Minari dataset, or of an iterable of mappings or objects with the same fields.
+
+    :param masked: Whether each needs ``infos["action_mask"]``, with a row for every observation
+    """
+    if isinstance(dataset, str | Mapping) or not isinstance(dataset, Iterable):
+        raise ValueError(
+            f"A dataset is an iterable of episodes, such as minari.load_dataset(id), but got {type(dataset).__name__}."
+        )
+    episodes = []
+    for number, raw in enumerate(dataset):
+        try:
+            episodes.append(_read_episode(raw, observation_space, action_space, masked))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"Episode {number} of the dataset is refused, and none was loaded: {error}") from error
+    if not episodes:
+        raise ValueError("The dataset has no episodes.")
+    return episodes
+
+
+def as_rows(episodes: list[Episode], n_envs: int) -> Iterator[Row]:
+    """
+    Deal the steps out to ``n_envs`` equally long streams.
+
+    An episode that straddles two streams is truncated there, and the last stream is filled up with the
+    dataset's first steps, so fewer than ``n_envs`` steps are stored twice.
+    """
+    steps = [(episode, t) for episode in episodes for t in range(len(episode.rewards))]
+    n_rows = -(-len(steps) // n_envs)
+    steps += itertools.islice(itertools.cycle(steps), n_rows * n_envs - len(steps))
+    for row in range(n_rows):
+        chosen = steps[row::n_rows]
+        observation, successor = (
+            {key: np.array([e.observations[key][t + ahead] for e, t in chosen]) for key in episodes[0].observations}
+            for ahead in (0, 1)
+        )
+        last = np.array([t == len(e.rewards) - 1 for e, t in chosen])
+        dones = last | (row == n_rows - 1)
+        infos = [
+            {name: values[t + 1] for name, values in e.infos.items()}
+            | {"TimeLimit.truncated": bool(done and not (is_last and e.terminated))}
+            for (e, t), is_last, done in zip(chosen, last, dones, strict=True)
+        ]
+        actions, rewards = np.array([e.actions[t] for e, t in chosen]), np.array([e.rewards[t] for e, t in chosen])
+        yield Row(observation, successor, actions, rewards, dones, infos)
+
+
+def _read_episode(raw: Any, observation_space: spaces.Space, action_space: spaces.Space, masked: bool) -> Episode:
+    def field(name: str, optional: bool = False) -> Any:
+        value = raw.get(name) if isinstance(raw, Mapping) else getattr(raw, name, None)
+        if value is None and not optional:
+            raise ValueError(f"it has no {name!r}.")
+        return value
+
+    n_steps = len(field("rewards"))
+    if n_steps == 0:
+        raise ValueError("it has no steps.")
+    rewards = _array("rewards", field("rewards"), (n_steps,), np.float32)
+    actions = _values("actions", field("actions"), n_steps, action_space)
+    if isinstance(action_space, spaces.Box):
+        margin = 1e-4 * (action_space.high - action_space.low)
+        if np.any(actions < action_space.low - margin) or np.any(actions > action_space.high + margin):
+            raise ValueError(f"an action lies outside {action_space}. Clip the actions as the env did.")
+    terminations = _array("terminations", field("terminations"), (n_steps,), bool)
+    truncations = field("truncations", optional=True)
+    endings = (
+        terminations if truncations is None else terminations | _array("truncations", truncations, (n_steps,), bool)
+    )
+    if endings[:-1].any():
+        raise ValueError(f"it goes on after ending at step {endings.argmax()}. Split it there.")
+
+    observations = _read_observations(field("observations"), n_steps + 1, observation_space)
+    infos = field("infos", optional=True)
+    infos = infos if isinstance(infos, Mapping) else {}
+    infos = {name: v for name, v in infos.items() if isinstance(v, np.ndarray | list) and len(v) == n_steps + 1}
+    if masked:
+        observations[ACTION_MASK] = _read_masks(infos, actions, bool(terminations[-1]), action_space)
+    return Episode(observations, actions, rewards, bool(terminations[-1]), infos)
+
+
+def _read_observations(given: Any, length: int, space: spaces.Space) -> Arrays:
+    if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+        given = {key: [step.get(key) for step in given] for key in given[0]}
+    given = keyed(dict(given) if isinstance(given, Mapping) else given)
+    observations, images = {}, image_keys(space)
+    for key, subspace in subspaces(space).items():
+        name = f"observations[{key!r}]" if key else "observations"
+        if key not in given:
+            raise ValueError(f"it has no {name} that fit {space}.")
+        values = np.asarray(given[key])
+        if key in images and values.ndim == 4 and values.shape[1:] != subspace.shape:
+            transposed = values.transpose(0, 3, 1, 2)  # the env's layout, which SB3 transposes
+            values = transposed if transposed.shape[1:] == subspace.shape else values
+        observations[key] = _values(name, values, length, subspace)
+    return observations
+
+
+def _read_masks(infos: Mapping[str, Any], actions: np.ndarray, terminated: bool, space: Any) -> np.ndarray:
+    if "action_mask" not in infos:
+        raise ValueError("the env has action masks, so it needs infos['action_mask'], with a row for each observation.")
+    masks = _array("infos['action_mask']", infos["action_mask"], (len(actions) + 1, int(space.n)), bool)
+    masks[-1] |= terminated
+    if not masks.any(axis=1).all():
+        raise ValueError(f"no action is legal at step {masks.any(axis=1).argmin()}.")
+    return masks
+
+
+def _values(name: str, given: Any, length: int, space: Any) -> np.ndarray:
+    values = _array(name, given, (length, *space.shape), space.dtype)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        if np.any(values < space.start) or np.any(values >= space.start + count):
+            raise ValueError(f"a value of {name} lies outside {space}.")
+    return values
+
+
+def _array(name: str, given: Any, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    array = np.asarray(given)
+    if array.shape != shape and array.shape not in ((*shape, 1), shape[:-1] if shape[-1] == 1 else None):
+        raise ValueError(f"{name} has shape {array.shape}, where {shape} is needed.")
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} holds something other than numbers.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(dtype).reshape(shape)  # a copy, since a generator may reuse its arrays
+    if not (all_finite(array) and all_finite(converted)):
+        raise ValueError(f"{name} holds a non-finite value.")
+    if converted.dtype.kind != "f" and array.dtype != converted.dtype and np.any(converted != array.reshape(shape)):
+        raise ValueError(f"{name} holds values that do not fit the type {converted.dtype}.")
+    return converted

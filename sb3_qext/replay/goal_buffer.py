@@ -1,0 +1,225 @@
+"""Hindsight replay (Andrychowicz et al. 2017, https://arxiv.org/abs/1707.01495) over the step store."""
+
+import copy
+import itertools
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_qext.common.arguments import FLAG, FRACTION, NON_NEGATIVE
+from sb3_qext.common.observations import Arrays, Observations
+from sb3_qext.common.runner import Draws
+from sb3_qext.replay.batch import Request
+from sb3_qext.replay.buffer import StepBuffer, Windows
+from sb3_qext.replay.goals import GoalLayout, GoalSlice, Referee
+
+KINDS = ("original", "next", "future", "last", "random")
+_DEFAULT_TOLERANCE = 0.05
+
+
+def future_offsets(uniforms: th.Tensor, remaining: th.Tensor, gamma: th.Tensor) -> th.Tensor:
+    """Draw ``k - 1`` with ``P(k)`` proportional to ``gamma ** (k - 1)`` on ``1..remaining``, by the inverse CDF."""
+    # In float64 the clamped ends give the limits exactly: always 1, and uniform.
+    log_gamma = gamma.double().clamp(1e-300, 1 - 1e-15).log()
+    offsets = (uniforms * (remaining * log_gamma).expm1()).log1p() / log_gamma
+    return th.minimum(offsets.long(), remaining - 1)
+
+
+class GoalRelabelingBuffer(StepBuffer):
+    """
+    A buffer that replaces the desired goal as it samples. Each batch has fixed shares of five kinds of goal,
+    in the order original, next, future, last, random.
+
+    With no share given, 0.2 are original and 0.8 future. With any given, the others are 0. The rest is random.
+
+    :param relabel_original: The share that keeps its goal
+    :param relabel_next: The share whose goal is the one achieved by the step
+    :param relabel_future: The share whose goal is achieved ``k`` steps later, with ``P(k) ~ gamma ** (k - 1)``
+    :param relabel_last: The share whose goal is achieved by the episode's last stored step
+    :param state_dim: For flat ``[state, goal]`` observations, the length of the state
+    :param goal_slice: For flat observations, the ``(start, stop)`` of the achieved goal in the state
+    :param goal_tolerance: Where the env has no ``compute_reward``, coming this near pays 1 and terminates (0.05)
+    :param copy_info_dict: Whether to store each ``info`` for ``compute_reward``
+    :param env: The env that recomputes rewards and endings, or its id. Our agents supply it; SB3's do not.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        *,
+        relabel_original: float | None = None,
+        relabel_next: float | None = None,
+        relabel_future: float | None = None,
+        relabel_last: float | None = None,
+        state_dim: int | None = None,
+        goal_slice: GoalSlice = None,
+        goal_tolerance: float | None = None,
+        copy_info_dict: bool = False,
+        env: VecEnv | gym.Env | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(buffer_size, observation_space, action_space, device, n_envs, **kwargs)
+        given = [relabel_original, relabel_next, relabel_future, relabel_last]
+        if all(share is None for share in given):
+            given = [0.2, 0, 0.8, 0]
+        self.shares = {kind: FRACTION.check(f"relabel_{kind}", s or 0) for kind, s in zip(KINDS, given, strict=False)}
+        if (total := sum(self.shares.values())) > 1 + 1e-9:
+            raise ValueError(f"The relabel_* shares must add up to at most 1, but {self.shares} add up to {total:g}.")
+        self.goals = GoalLayout(observation_space, state_dim, goal_slice)
+        self.goal_tolerance = None if goal_tolerance is None else NON_NEGATIVE.check("goal_tolerance", goal_tolerance)
+        self.copy_info_dict = FLAG.check("copy_info_dict", copy_info_dict)
+        self._infos: dict[int, dict[str, Any]] = {}
+        self._referee: Referee | None = None
+        self._env_id: str | None = None
+        # Without an env, only a tolerance that the user has chosen may define the rewards.
+        self._needs_env = goal_tolerance is None
+        if env is not None:
+            self.set_env(env)
+
+    def set_env(self, env: VecEnv | gym.Env | str) -> None:
+        """Name the env that recomputes rewards and endings. A saved buffer keeps an id, but never an env."""
+        self._referee, self._env_id = Referee(env), env if isinstance(env, str) else None
+        self._needs_env = self._referee.pays or self._referee.ends
+
+    def rows(self, batch_size: int) -> dict[str, slice]:
+        """Which rows of a batch have each kind of goal."""
+        edges = [
+            0,
+            *(int(share * batch_size + 0.5) for share in itertools.accumulate(self.shares.values())),
+            batch_size,
+        ]
+        return {kind: slice(*span) for kind, span in zip(KINDS, itertools.pairwise(edges), strict=True)}
+
+    def describe(self, stacks: dict[str, tuple[int, int]], masked: bool) -> None:
+        if stacks:
+            raise ValueError(
+                "Goals cannot be relabeled under VecFrameStack, which stacks the goals too. "
+                "Stack only the 'observation' entry, in a wrapper of the env."
+            )
+        super().describe(stacks, masked)
+
+    def needs_host(self, rewards: bool) -> bool:
+        return super().needs_host(rewards) or (rewards and self._needs_env)
+
+    def _fields(self) -> dict[str, tuple[tuple[int, ...], Any]]:
+        return super()._fields() | {"failed": ((), bool)}
+
+    def _add(
+        self, observation: Arrays, successor: Arrays, fields: Arrays, ended: list[int], infos: list[dict[str, Any]]
+    ) -> None:
+        # A termination that is no success, such as a crash, holds whatever the goal.
+        failed = fields["terminated"].copy()
+        for env in ended:
+            if failed[env]:
+                goals = self.goals.achieved(successor)[[env]], self.goals.desired(observation)[[env]]
+                failed[env] = not self._succeeded(*goals, infos[env])
+        if self.copy_info_dict:
+            for slot, info in enumerate(infos, self.pos * self.n_envs):
+                self._infos[slot] = copy.deepcopy({k: v for k, v in info.items() if k != "terminal_observation"})
+        super()._add(observation, successor, fields | {"failed": failed}, ended, infos)
+
+    def _succeeded(self, achieved: np.ndarray, desired: np.ndarray, info: dict[str, Any]) -> bool:
+        referee, infos = self._current_referee(), np.array([info])
+        if referee is not None and referee.ends:
+            # Without stored infos, it will later be asked about the goals alone.
+            return bool(referee.endings(achieved, desired, infos if self.copy_info_dict else np.array([{}]))[0])
+        if (reported := info.get("is_success", info.get("success"))) is not None:
+            return bool(reported)
+        if referee is not None and referee.pays and self.goal_tolerance is None:
+            return bool(referee.rewards(achieved, desired, infos)[0] >= referee.rewards(desired, desired, infos)[0])
+        return bool(self._within_tolerance(th.tensor(achieved), th.tensor(desired))[0])
+
+    def _windows(self, starts: th.Tensor, request: Request, draws: Draws) -> Windows:
+        windows = super()._windows(starts, request, draws)
+        rows = self.rows(request.batch_size)
+        kept, relabeled = rows["original"], slice(rows["original"].stop, None)
+        own_goals = self.goals.desired(self._read(self.goals.desired_key, starts[kept], successor=False))
+        new_goals = self._achieved(self._goal_slots(starts, rows, request.gamma, draws)).to(own_goals.dtype)
+        windows = windows._replace(goals=th.cat([own_goals, new_goals]))
+        if not request.rewards:
+            return windows
+
+        # The env's own verdict on an original goal is stored. A tolerance defines a new task, for those rows too.
+        referee = self._required_referee()
+        judged = relabeled if referee is not None and referee.pays else slice(0, None)
+        rewards, terminated = windows.rewards, windows.terminated
+        if judged.start < request.batch_size:
+            new_rewards, reached = self._judge(windows.slots[judged], windows.goals[judged], referee)  # type: ignore[index]
+            failed = self.store.fields["failed"].tensor[windows.slots[judged]]
+            rewards = th.cat([rewards[: judged.start], new_rewards])
+            terminated = th.cat([terminated[: judged.start], reached | failed])
+        valid = windows.valid
+        if request.n_steps > 1:
+            valid = valid & (terminated.cumsum(1) - terminated.long() == 0)
+        return windows._replace(rewards=rewards, terminated=terminated, valid=valid)
+
+    def _goal_slots(self, starts: th.Tensor, rows: dict[str, slice], gamma: th.Tensor, draws: Draws) -> th.Tensor:
+        store = self.store
+        slots = [starts[rows["next"]]]
+        if len(future := starts[rows["future"]]):
+            uniforms = draws.uniform(len(future), dtype=th.float64)
+            slots.append(store.later(future, future_offsets(uniforms, store.remaining(future), gamma)))
+        if len(last := starts[rows["last"]]):
+            slots.append(store.later(last, store.remaining(last) - 1))
+        if n_random := rows["random"].stop - rows["random"].start:
+            slots.append(store.uniform_slots(draws.uniform(n_random, dtype=th.float64)))
+        return th.cat(slots)
+
+    def _judge(self, slots: th.Tensor, goals: th.Tensor, referee: Referee | None) -> tuple[th.Tensor, th.Tensor]:
+        """The reward of each step of each window for its new goal, and whether that goal ends the episode."""
+        achieved = self._achieved(slots.flatten())
+        desired = goals[:, None].expand(*slots.shape, *goals.shape[1:]).flatten(0, 1)
+        if referee is not None and referee.pays:
+            reached = th.zeros(len(achieved), dtype=th.bool)
+        else:
+            reached = self._within_tolerance(achieved, desired)
+        rewards = reached.float()
+        if referee is not None:
+            stored = [self._infos[slot] for slot in slots.flatten().tolist()] if self.copy_info_dict else None
+            question = achieved.numpy(), desired.numpy(), np.array(stored) if stored else np.full(len(achieved), {})
+            if referee.pays:
+                rewards = th.from_numpy(referee.rewards(*question))
+            if referee.ends:
+                reached = th.from_numpy(referee.endings(*question))
+        return rewards.view(slots.shape), reached.view(slots.shape)
+
+    def _observe(self, slots: th.Tensor, successor: bool, windows: Windows) -> Observations:
+        assert windows.goals is not None
+        goals = windows.goals if slots.dim() == 1 else windows.goals[:, None].expand(*slots.shape, *self.goals.shape)
+        return self.goals.with_goal(self.store.read(slots, successor), goals)
+
+    def _within_tolerance(self, achieved: th.Tensor, desired: th.Tensor) -> th.Tensor:
+        tolerance = _DEFAULT_TOLERANCE if self.goal_tolerance is None else self.goal_tolerance
+        return th.linalg.vector_norm((achieved.double() - desired.double()).flatten(1), dim=1) <= tolerance
+
+    def _achieved(self, slots: th.Tensor) -> th.Tensor:
+        return self.goals.achieved(self._read(self.goals.achieved_key, slots, successor=True))
+
+    def _read(self, key: str, slots: th.Tensor, successor: bool) -> Observations:
+        return {key: self.store.observations[key].read(slots, successor)}
+
+    def _current_referee(self) -> Referee | None:
+        if self._referee is None and self._env_id is not None:
+            self.set_env(self._env_id)
+        return self._referee
+
+    def _required_referee(self) -> Referee | None:
+        if not self._needs_env:
+            return None
+        if (referee := self._current_referee()) is None:
+            raise ValueError(
+                "GoalRelabelingBuffer has no env to recompute rewards with. Pass replay_buffer_kwargs=dict(env=...), "
+                "call replay_buffer.set_env(env) after loading, or choose a goal_tolerance."
+            )
+        return referee
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_referee": None}

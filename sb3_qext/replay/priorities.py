@@ -1,0 +1,99 @@
+"""Prioritized replay (Schaul et al. 2016, https://arxiv.org/abs/1511.05952)."""
+
+from typing import Any
+
+import torch as th
+
+_WIDTH = 32
+_FLOOR = 1e-6
+
+
+class Priorities:
+    """
+    A shallow sum tree over ``priority ** alpha``, one leaf a slot.
+
+    Parents are recomputed from their children, never adjusted, so rounding errors do not build up.
+    Drawing and writing are a few fixed-shape tensor operations a level.
+    """
+
+    def __init__(self, capacity: int, alpha: float) -> None:
+        self.capacity, self.alpha = capacity, alpha
+        self.largest = th.ones((), dtype=th.float64)
+        self._levels: list[th.Tensor] = []  # from the leaves up, each of shape (nodes, _WIDTH)
+        n_nodes = capacity
+        while n_nodes > 1 or not self._levels:
+            n_nodes = -(-n_nodes // _WIDTH)
+            self._levels.append(th.zeros(n_nodes, _WIDTH, dtype=th.float64))
+        self.place(th.device("cpu"))
+
+    @property
+    def leaves(self) -> th.Tensor:
+        """``priority ** alpha`` by slot; 0 for an empty one."""
+        return self._levels[0].view(-1)
+
+    @property
+    def total(self) -> th.Tensor:
+        """The sum of the leaves."""
+        return self._levels[-1].sum()
+
+    def place(self, device: th.device) -> None:
+        """Keep the tree on ``device``."""
+        self.largest = self.largest.to(device)
+        self._levels = [level.to(device) for level in self._levels]
+        # Admitting steps runs on the host before every update, where NumPy's views cost a third of torch's.
+        on_host = [tensor.numpy() if tensor.is_cpu else tensor for tensor in (self.largest, *self._levels)]
+        self._host_largest: Any = on_host[0]
+        self._host_levels: list[tuple[Any, Any]] = [(level, level.reshape(-1)) for level in on_host[1:]]
+
+    def admit(self, slots: slice) -> None:
+        """Give new steps the largest priority so far."""
+        self._host_levels[0][1][slots] = self._host_largest
+        self._resum(slots)
+
+    def find(self, masses: th.Tensor, n_filled: th.Tensor) -> th.Tensor:
+        """The slot in which each cumulative mass falls. Rounding never leads to an empty one."""
+        nodes = th.zeros_like(masses, dtype=th.int64)
+        for height in reversed(range(len(self._levels))):
+            children = self._levels[height][nodes]  # (batch, _WIDTH)
+            passed = children.cumsum(1) <= masses[:, None]
+            masses = masses - (children * passed).sum(1)
+            nodes = th.minimum(nodes * _WIDTH + passed.sum(1).clamp(max=_WIDTH - 1), (n_filled - 1) // _WIDTH**height)
+        return nodes
+
+    def weights(self, slots: th.Tensor, beta: th.Tensor) -> th.Tensor:
+        """Importance weights ``(N * P) ** -beta``, divided by their maximum in the batch."""
+        drawn = self.leaves[slots]
+        return (drawn.min() / drawn).float() ** beta
+
+    def write(self, slots: th.Tensor, errors: th.Tensor) -> None:
+        """Set the priorities from absolute errors. A non-finite error leaves its slot as it was."""
+        values = ((errors.abs() + _FLOOR) ** self.alpha).double()
+        values = th.where(errors.isfinite(), values, self.leaves[slots])
+        self.largest.copy_(th.maximum(self.largest, values.max()))
+        for level in self._levels:
+            nodes = slots // _WIDTH
+            level.index_put_((nodes, slots % _WIDTH), values)
+            slots, values = nodes, level[nodes].sum(1)
+
+    def set_alpha(self, alpha: float) -> None:
+        """Change the exponent, and keep the priorities."""
+        if self.alpha > 0:
+            self.leaves.copy_(th.where(self.leaves > 0, self.leaves ** (alpha / self.alpha), 0))
+            self.largest.pow_(alpha / self.alpha)
+            self._resum(slice(0, self.capacity))
+        self.alpha = alpha
+
+    def _resum(self, span: slice) -> None:
+        for (children, _), (_, parents) in zip(self._host_levels, self._host_levels[1:], strict=False):
+            span = slice(span.start // _WIDTH, -(-span.stop // _WIDTH))
+            parents[span] = children[span].sum(1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        filled = self.leaves[: int(self.leaves.count_nonzero())].cpu().numpy()
+        return {"capacity": self.capacity, "alpha": self.alpha, "largest": float(self.largest), "leaves": filled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Priorities.__init__(self, state["capacity"], state["alpha"])
+        self.largest.fill_(state["largest"])
+        self._host_levels[0][1][: len(state["leaves"])] = state["leaves"]
+        self._resum(slice(0, self.capacity))
