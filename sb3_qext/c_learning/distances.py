@@ -56,7 +56,9 @@ class GoalDistanceCallback(BaseCallback):
         finals = final_observations(dones, infos) if self._tap is None else self._tap.finals
         for env, distance in enumerate(self._distances(self.locals["new_obs"]).tolist()):
             if dones[env]:
-                last = self._measure({key: value[None] for key, value in finals[env].items()}) if env in finals else []
+                last: Any = (
+                    self._measure({key: value[None] for key, value in finals[env].items()}) if env in finals else []
+                )
                 self._record([*self._running[env], *last], infos[env])
                 self._running[env] = []
             self._running[env].append(distance)

@@ -205,9 +205,10 @@ class Collector(Agent):
         infos: list[dict[str, Any]],
     ) -> None:
         observation: Any = keyed(self._last_obs)
+        last_raw: Any = self._last_original_obs
         successor, finals = keyed(new_obs), final_observations(dones, infos)
         if (normalize := self._vec_normalize_env) is not None and self._tap is not None:
-            reward, old, new = normalize.old_reward, keyed(self._last_original_obs), keyed(normalize.old_obs)
+            reward, old, new = normalize.old_reward, keyed(last_raw), keyed(normalize.old_obs)
             keys = observation_moments(normalize)
             observation, successor = observation | {k: old[k] for k in keys}, successor | {k: new[k] for k in keys}
             finals = {env: final | {k: self._tap.finals[env][k] for k in keys} for env, final in finals.items()}

@@ -169,7 +169,7 @@ class _Residual(nn.Module):
     def __init__(self, channels: int, spectral_norm: bool) -> None:
         super().__init__()
         pair = [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2)]
-        self.first, self.second = map(nn.utils.parametrizations.spectral_norm, pair) if spectral_norm else pair
+        self.first, self.second = [nn.utils.parametrizations.spectral_norm(c) for c in pair] if spectral_norm else pair
 
     def forward(self, x: th.Tensor) -> th.Tensor:
         return x + self.second(self.first(x.relu()).relu())

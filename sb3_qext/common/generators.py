@@ -36,12 +36,12 @@ class Generators:
     @contextlib.contextmanager
     def as_numpy_global(self) -> Iterator[None]:
         """Stand in for NumPy's global generator, from which SB3's action noise and buffers draw."""
-        before = np.random.get_bit_generator()
-        np.random.set_bit_generator(self._stand_in.bit_generator)
+        before = np.random.mtrand.get_bit_generator()
+        np.random.mtrand.set_bit_generator(self._stand_in.bit_generator)
         try:
             yield
         finally:
-            np.random.set_bit_generator(before)
+            np.random.mtrand.set_bit_generator(before)
 
     @contextlib.contextmanager
     def as_global(self) -> Iterator[None]:

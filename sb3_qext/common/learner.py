@@ -41,6 +41,7 @@ class Learner(Trainer):
         super()._setup_model()
         self._predictor: ActionRunner | None = None
         self._n_predictions = 0
+        self._callback: BaseCallback | None = None
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_predictor", "_n_predictions", "_callback"]
@@ -181,7 +182,6 @@ class Learner(Trainer):
 
     @contextlib.contextmanager
     def _loop(self) -> Iterator[None]:
-        self._callback: BaseCallback | None = None
         self._in_loop, finished = True, False
         try:
             with self._signals:

@@ -21,7 +21,7 @@ class Metrics:
 
     def pop(self) -> dict[str, float]:
         """Return the means and start again."""
-        means = {}
+        means: dict[str, float] = {}
         for names, sums in self._sums.items():
             count, *totals = sums.tolist()
             if count:

@@ -29,7 +29,7 @@ _HEADER = "sb3_qext.json"
 class Persistent(Collector):
     """Adds to SB3's files a header, the generators and the normaliser's statistics, and writes them atomically."""
 
-    def save(  # type: ignore[override]
+    def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """Save all that training needs but the buffer. An older file at ``path`` stays until the new one is whole."""
@@ -43,7 +43,7 @@ class Persistent(Collector):
             file.write(content.getbuffer())
 
     @classmethod
-    def load(  # type: ignore[override]
+    def load(
         cls: type[SelfT],
         path: PathOrFile,
         env: GymEnv | None = None,
@@ -76,7 +76,7 @@ class Persistent(Collector):
                 model.env.seed(model._generators.new_seed())
         return model
 
-    def save_replay_buffer(self, path: PathOrFile) -> None:  # type: ignore[override]
+    def save_replay_buffer(self, path: PathOrFile) -> None:
         """Save the filled part of the buffer. An older file at ``path`` stays until the new one is whole."""
         if self.replay_buffer is None:
             raise ValueError("There is no replay buffer to save, since the model has no env.")
@@ -84,7 +84,7 @@ class Persistent(Collector):
         with atomic_writer(path, ".pkl") as file:
             pickle.dump(self.replay_buffer, file, protocol=5)
 
-    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:  # type: ignore[override]
+    def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
         """
         Replace the buffer with a saved one. Its file is a pickle, so it must come from someone you trust.
 
@@ -94,12 +94,10 @@ class Persistent(Collector):
             buffer = pickle.load(file)
             self._check_loaded_buffer(buffer)
         saved_by = getattr(buffer, "saved_by", {})
-        if self._env_steps() and saved_by.get("algorithm") == self.algorithm:
-            if saved_by["num_timesteps"] != self._env_steps():
-                warnings.warn(
-                    f"{path} was saved at step {saved_by['num_timesteps']}, and the model at step {self._env_steps()}.",
-                    stacklevel=2,
-                )
+        step = self._env_steps()
+        if step and saved_by.get("algorithm") == self.algorithm and saved_by["num_timesteps"] != step:
+            message = f"{path} was saved at step {saved_by['num_timesteps']}, and the model at step {step}."
+            warnings.warn(message, stacklevel=2)
         buffer.device = self.device
         self.replay_buffer = buffer
         self._attach_env()

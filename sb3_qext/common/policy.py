@@ -229,5 +229,5 @@ class Follower:
         with th.no_grad():
             for source, target in self._weights:
                 target.lerp_(source, tau)
-            for source, target in self._buffers:
-                target.copy_(source)
+            for original, buffer in self._buffers:
+                buffer.copy_(original)

@@ -4,9 +4,12 @@ import signal
 import threading
 import warnings
 from types import FrameType, TracebackType
-from typing import ClassVar
+from typing import Any, ClassVar
 
-_DEFAULT_HANDLERS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_DEFAULT_HANDLERS: dict[signal.Signals, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 
 
 class _Stop(BaseException):

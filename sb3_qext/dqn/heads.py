@@ -77,7 +77,8 @@ class CategoricalHead(Head):
     def __init__(self, n_atoms: int, bounds: tuple[float, float] | None) -> None:
         super().__init__()
         self.n_outputs, self.automatic = n_atoms, bounds is None
-        self.register_buffer("atoms", th.linspace(*(bounds or (-1, 1)), n_atoms))
+        low, high = bounds or (-1, 1)
+        self.register_buffer("atoms", th.linspace(low, high, n_atoms))
         #: The lowest and highest return that targets have needed
         self.register_buffer("reach", th.tensor([math.inf, -math.inf]))
 

@@ -140,7 +140,7 @@ class StepBuffer(ReplayBuffer):
                 + (", or compress the frames with optimize_memory_usage=True." if compressible else ".")
             )
 
-    def add(  # type: ignore[override]
+    def add(
         self,
         obs: np.ndarray | Arrays,
         next_obs: np.ndarray | Arrays,

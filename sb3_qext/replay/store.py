@@ -38,6 +38,7 @@ class StepStore:
         self._episode_of_step = Column((self.capacity,), np.int32)
         self._last_row_of_episode = Column((self.capacity,), np.int32)
         self._episodes = np.arange(n_envs) - n_envs
+        self._starting: list[int] = []
         self._reset_transients()
 
     def __len__(self) -> int:

@@ -71,6 +71,8 @@ def _lift_captured_tensors(traced: fx.GraphModule) -> list[th.Tensor]:
                 lifted[id(tensor)] = graph.placeholder(f"captured_{len(lifted)}"), tensor.detach()
         node.replace_all_uses_with(lifted[id(tensor)][0])
         graph.erase_node(node)
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta.clear()  # Inductor expects example values on all inputs or on none
     graph.set_codegen(fx.graph.CodeGen())
     return [tensor for _, tensor in lifted.values()]
 
