@@ -1,0 +1,9 @@
+import torch as th
+from hypothesis import settings
+
+# The networks are tiny, and test workers would otherwise fight over the cores
+th.set_num_threads(1)
+
+# The same examples in every run, and no failure because the machine was busy
+settings.register_profile("repeatable", derandomize=True, deadline=None)
+settings.load_profile("repeatable")
