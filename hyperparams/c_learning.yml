@@ -1,0 +1,53 @@
+# CLearning. A key that is left out has the constructor's default.
+
+FetchReach-v4:
+  n_timesteps: 20_000
+  policy: MultiInputPolicy
+  learning_rate: 3e-4
+  batch_size: 256
+  gamma: 0.9
+  replay_buffer_kwargs:
+    relabel_next: 0.3
+    relabel_future: 0.2
+  policy_kwargs:
+    net_arch: [256, 256]
+
+PointMaze_UMaze-v3:
+  n_timesteps: 100_000
+  policy: MultiInputPolicy
+  learning_rate: 3e-4
+  batch_size: 256
+  gamma: 0.99
+  replay_buffer_kwargs:
+    relabel_next: 0.3
+    relabel_future: 0.2
+  policy_kwargs:
+    net_arch: [256, 256]
+
+PointMaze_Medium-v3:
+  n_timesteps: 300_000
+  policy: MultiInputPolicy
+  learning_rate: 3e-4
+  batch_size: 256
+  gamma: 0.99
+  replay_buffer_kwargs:
+    relabel_next: 0.3
+    relabel_future: 0.2
+  policy_kwargs:
+    net_arch: [256, 256]
+
+parking-v0:
+  n_timesteps: 100_000
+  policy: MultiInputPolicy
+  learning_rate: 3e-4
+  batch_size: 256
+  gamma: 0.95
+  replay_buffer_kwargs:
+    relabel_next: 0.3
+    relabel_future: 0.2
+  policy_kwargs:
+    net_arch: [256, 256]
+
+default:
+  n_timesteps: 100_000
+  policy: MultiInputPolicy

@@ -1,0 +1,58 @@
+# QTOpt. A key that is left out has the constructor's default.
+
+Pendulum-v1:
+  n_timesteps: 20_000
+  policy: MlpPolicy
+  learning_rate: 1e-3
+  batch_size: 64
+  gamma: 0.98
+  policy_kwargs:
+    net_arch: [128, 128]
+
+MountainCarContinuous-v0:
+  n_timesteps: 50_000
+  policy: MlpPolicy
+  learning_rate: 1e-3
+  batch_size: 64
+  gamma: 0.99
+  exploration_initial_eps: 0
+  exploration_final_eps: 0
+  noise_type: ornstein-uhlenbeck
+  noise_std: 0.5
+  normalize:
+    norm_obs: true
+    norm_reward: false
+  policy_kwargs:
+    net_arch: [64, 64]
+
+LunarLanderContinuous-v3:
+  n_timesteps: 300_000
+  policy: MlpPolicy
+  learning_rate: 1e-3
+  batch_size: 64
+  gamma: 0.99
+  policy_kwargs:
+    net_arch: [256, 256]
+
+Reacher-v5:
+  n_timesteps: 100_000
+  policy: MlpPolicy
+  learning_rate: 1e-3
+  batch_size: 64
+  gamma: 0.95
+  policy_kwargs:
+    net_arch: [128, 128]
+
+Grasping-v0:
+  n_timesteps: 100_000
+  policy: MultiInputPolicy
+  learning_rate: 5e-4
+  buffer_size: 100_000
+  batch_size: 64
+  gamma: 0.9
+  train_freq: 4
+  exploration_fraction: 0.3
+
+default:
+  n_timesteps: 100_000
+  policy: MlpPolicy

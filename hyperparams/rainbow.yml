@@ -1,0 +1,78 @@
+# Rainbow. A key that is left out has the constructor's default.
+
+CartPole-v1:
+  n_timesteps: 50_000
+  policy: MlpPolicy
+  learning_rate: 1e-3
+  buffer_size: 100_000
+  learning_starts: 1_000
+  batch_size: 64
+  gamma: 0.99
+  train_freq: 4
+  target_update_interval: 250
+  policy_kwargs:
+    net_arch: [128, 128]
+
+Acrobot-v1:
+  n_timesteps: 100_000
+  policy: MlpPolicy
+  learning_rate: 6e-4
+  buffer_size: 100_000
+  learning_starts: 1_000
+  batch_size: 64
+  gamma: 0.99
+  train_freq: 4
+  target_update_interval: 250
+  policy_kwargs:
+    net_arch: [128, 128]
+
+MountainCar-v0:
+  n_timesteps: 150_000
+  policy: MlpPolicy
+  learning_rate: 1e-3
+  buffer_size: 100_000
+  learning_starts: 1_000
+  batch_size: 64
+  gamma: 0.98
+  train_freq: 4
+  target_update_interval: 600
+  normalize:
+    norm_obs: true
+    norm_reward: false
+  policy_kwargs:
+    net_arch: [128, 128]
+
+LunarLander-v3:
+  n_timesteps: 300_000
+  policy: MlpPolicy
+  learning_rate: 6e-4
+  buffer_size: 100_000
+  learning_starts: 1_000
+  batch_size: 64
+  gamma: 0.99
+  train_freq: 4
+  target_update_interval: 250
+  policy_kwargs:
+    net_arch: [256, 256]
+
+# Hessel et al. 2018. The full buffer takes about 7.5 GB.
+atari:
+  n_timesteps: 1e7
+  policy: CnnPolicy
+  native_atari: true
+  buffer_size: 1_000_000
+  learning_rate: 6.25e-5
+  learning_starts: 20_000
+  batch_size: 32
+  gamma: 0.99
+  train_freq: 4
+  target_update_interval: 8_000
+  policy_kwargs:
+    v_min: -10
+    v_max: 10
+    optimizer_kwargs:
+      eps: 1.5e-4
+
+default:
+  n_timesteps: 100_000
+  policy: MlpPolicy

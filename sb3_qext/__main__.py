@@ -1,0 +1,38 @@
+"""``python -m sb3_qext train ...``: the RL Zoo's commands, for installs in which the start-up hook does not run."""
+
+import importlib
+import runpy
+import sys
+
+from sb3_qext.zoo import register
+
+# The module of each command. It has a function of the command's name, or else is a plain script.
+_FUNCTIONS = {
+    "train": "rl_zoo3.train",
+    "enjoy": "rl_zoo3.enjoy",
+    "plot_train": "rl_zoo3.plots.plot_train",
+    "plot_from_file": "rl_zoo3.plots.plot_from_file",
+    "all_plots": "rl_zoo3.plots.all_plots",
+}
+_SCRIPTS = {"record_video": "rl_zoo3.record_video"}
+
+
+def main() -> None:
+    """Run the Zoo command that the first argument names, with the other arguments."""
+    command = sys.argv[1] if len(sys.argv) > 1 else None
+    if command not in _FUNCTIONS and command not in _SCRIPTS:
+        usage = f"usage: python -m sb3_qext {{{','.join(_FUNCTIONS | _SCRIPTS)}}} [the Zoo's arguments]"
+        if command not in ("-h", "--help"):
+            sys.exit(usage)
+        print(usage)
+        return
+    del sys.argv[1]
+    register()
+    if command in _FUNCTIONS:
+        getattr(importlib.import_module(_FUNCTIONS[command]), command)()
+    else:
+        runpy.run_module(_SCRIPTS[command], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

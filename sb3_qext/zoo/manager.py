@@ -1,0 +1,171 @@
+"""The Zoo's ``ExperimentManager``, as it runs our agents."""
+
+import argparse
+import contextlib
+from collections import OrderedDict
+from pathlib import Path
+from pprint import pprint
+from typing import Any
+
+import optuna
+from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback, ProgressBarCallback
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+
+from sb3_qext.common.signals import StopSignals
+from sb3_qext.zoo import config, tuning
+from sb3_qext.zoo.agents import AGENTS
+from sb3_qext.zoo.checkpoints import BUFFER_FILE, RunFiles, SaveCallback
+from sb3_qext.zoo.envs import NATIVE_ATARI, OURS, native_atari, with_our_wrappers
+from sb3_qext.zoo.masks import attach_masks
+
+
+class Manager(ExperimentManager):
+    """Reads configs strictly, resumes a run where it stopped, and saves after a fault."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._config_given = bool(kwargs.get("config"))
+        self.config = config.find_config(self.algo, kwargs.get("config"))
+        self._steps_given = self.n_timesteps > 0
+        self._native_atari = False
+
+    @property
+    def _files(self) -> RunFiles:
+        return RunFiles(Path(self.save_path), Path(self.params_path), self.save_replay_buffer)
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        entry = self._read_entry()
+        if self.trial_id is not None:  # the Zoo ignores trial 0
+            if not (self.storage and self.study_name):
+                raise ValueError("--trial-id needs --storage and --study-name, to find the study.")
+            entry |= config.as_objects({"policy_kwargs": entry.get("policy_kwargs")})
+            entry = tuning.merge(entry, self.load_trial(self.storage, self.study_name, self.trial_id))
+        entry |= self.custom_hyperparams or {}
+        if self.env_kwargs:
+            entry["env_kwargs"] = self.env_kwargs
+        if self._steps_given or self.continue_training:
+            entry.setdefault("n_timesteps", max(self.n_timesteps, 1))
+        entry = with_our_wrappers(config.check_entry(self.algo, entry))
+        for key in ("n_timesteps",) if self.continue_training else ("n_timesteps", "policy"):
+            if key not in entry:
+                raise ValueError(f"The entry for {self.env_name.gym_id} in {self.config} lacks {key}.")
+        pprint(entry)
+
+        settings = config.as_objects(entry)
+        self._native_atari = settings.pop(NATIVE_ATARI, False)
+        if self._eval_env_kwargs_args is None:  # the Zoo would evaluate without the config's env_kwargs
+            self.eval_env_kwargs = settings.get("env_kwargs", {})
+        return settings, OrderedDict(sorted((entry | {OURS: self.algo}).items()))
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        maker: Any = self
+        if self._native_atari:
+            # On a copy, because parallel trials share this manager.
+            maker = object.__new__(type(self))
+            env_kwargs = self.eval_env_kwargs if eval_env else self.env_kwargs
+            vec_env_class = native_atari(
+                self.env_name.gym_id, env_kwargs, None if eval_env or no_log else self.save_path
+            )
+            vars(maker).update(vars(self), vec_env_class=vec_env_class)
+        env = super(Manager, maker).create_envs(n_envs, eval_env, no_log)
+        return attach_masks(env) if eval_env else env
+
+    def create_callbacks(self) -> None:
+        n_given = len(self.callbacks)
+        super().create_callbacks()
+        for index, callback in enumerate(self.callbacks[n_given:], n_given):
+            if isinstance(callback, CheckpointCallback):
+                self.callbacks[index] = SaveCallback(self._files.save_checkpoint, self.save_freq)
+            elif isinstance(callback, EvalCallback):
+                callback.callback_on_new_best = SaveCallback(self._files.save_normalizer)
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        """Unlike the Zoo's, this keeps the step count of a resumed run, and saves before it passes on an error."""
+        options: dict[str, Any] = {"reset_num_timesteps": not self.continue_training}
+        if self.log_interval != -1:
+            options["log_interval"] = self.log_interval if self.log_interval >= 0 else None
+        try:
+            model.learn(self._steps_to_run(model), self.callbacks or None, **options)
+        except KeyboardInterrupt:
+            pass
+        except BaseException:
+            with contextlib.suppress(ValueError):  # the divergence that is being raised already
+                self.save_trained_model(model)
+            raise
+        finally:
+            self._release(model)
+
+    def save_trained_model(self, model: BaseAlgorithm) -> None:
+        print(f"Saving to {self.save_path}")
+        self._files.save(model, self.env_name)
+
+    def objective(self, trial: optuna.Trial) -> float:
+        tuning.BASE_SETTINGS.set(self._hyperparams)
+        value = super().objective(trial)
+        if StopSignals.terminated:  # as on Ctrl-C: a cut trial does not count, and the Zoo writes its report
+            raise KeyboardInterrupt
+        return value
+
+    def _read_entry(self) -> config.Entry:
+        # The Zoo would resume with the default file's settings, whatever -conf and -params the run began with.
+        keeps_settings = self.continue_training and not self._config_given
+        saved = Path(self.trained_agent).parent / self.env_name / "config.yml"
+        if keeps_settings and saved.is_file():
+            print(f"Loading hyperparameters from: {saved}")
+            return config.read_saved_entry(saved)
+        print(f"Loading hyperparameters from: {self.config}")
+        entry = config.read_entry(self.config, self.env_name.gym_id, self._is_atari)
+        return {key: value for key, value in entry.items() if key in config.ZOO_KEYS or not keeps_settings}
+
+    @staticmethod
+    def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
+        return hyperparams  # the Zoo's would refuse a schedule, and hide a number from the agent's checks
+
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        # The Zoo would load the folder's one vecnormalize.pkl. Each of our models restores its own statistics.
+        trained_agent, self.trained_agent = self.trained_agent, ""
+        try:
+            return super()._maybe_normalize(env, eval_env)
+        finally:
+            self.trained_agent = trained_agent
+
+    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
+        changes = {key: value for key, value in hyperparams.items() if key != "policy"}
+        if not self._config_given and "policy_kwargs" not in (self.custom_hyperparams or {}):
+            changes.pop("policy_kwargs", None)
+        if _seed_was_given():
+            changes["seed"] = self.seed
+        model = AGENTS[self.algo].load(
+            self.trained_agent, env, self.device, tensorboard_log=self.tensorboard_log, verbose=self.verbose, **changes
+        )
+        if (buffer := Path(self.trained_agent).parent / BUFFER_FILE).is_file():
+            print("Loading replay buffer")
+            model.load_replay_buffer(buffer)
+        return model
+
+    def _steps_to_run(self, model: BaseAlgorithm) -> int:
+        if self._steps_given or not (self.continue_training and model._total_timesteps):
+            return self.n_timesteps
+        remaining = max(model._total_timesteps - model.num_timesteps, 0)
+        advice = "" if remaining else " The run is complete: pass -n to add steps."
+        print(f"Resuming at step {model.num_timesteps:,} of {model._total_timesteps:,}.{advice}")
+        return remaining
+
+    def _release(self, model: BaseAlgorithm) -> None:
+        for callback in self.callbacks:
+            if isinstance(callback, ProgressBarCallback) and hasattr(callback, "pbar"):
+                callback.pbar.close()
+        assert model.env is not None
+        if isinstance(workers := model.env.unwrapped, SubprocVecEnv):
+            workers.waiting = False  # after one worker has died, close() would wait for the others for ever
+        with contextlib.suppress(EOFError, ConnectionError):
+            model.env.close()
+
+
+def _seed_was_given() -> bool:
+    """The Zoo replaces a missing ``--seed`` with a random one before the manager sees it."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--seed", type=int, default=-1)
+    return parser.parse_known_args()[0].seed >= 0

@@ -1,0 +1,72 @@
+"""
+Everything that is changed inside ``rl_zoo3``.
+
+The start-up hook calls this module while the Zoo is half imported, so the Zoo is imported only inside functions.
+"""
+
+import functools
+import importlib
+import importlib.util
+import re
+import sys
+from typing import Any
+
+from sb3_qext.zoo.agents import AGENTS
+from sb3_qext.zoo.goals import with_goal_buffer
+from sb3_qext.zoo.playback import with_our_test_envs
+from sb3_qext.zoo.tuning import convert, sample
+
+_ROBOTICS_ID = re.compile(r"(--env=)?(Fetch|PointMaze|AntMaze|Hand|AdroitHand|FrankaKitchen)\w*-v\d+")
+
+
+def register() -> None:
+    """Make the seven agents available to the RL Zoo. It may be called at any time, and more than once."""
+    register_agents()
+    register_manager()
+
+
+def register_agents() -> None:
+    """The part that needs only ``rl_zoo3.utils``."""
+    from rl_zoo3.utils import ALGOS
+
+    ALGOS.update(AGENTS)
+    _patch_test_envs()
+    # It takes 0.2 s and prints a notice, so only a command that names one of its envs pays for it.
+    if any(map(_ROBOTICS_ID.fullmatch, sys.argv)) and importlib.util.find_spec("gymnasium_robotics"):
+        importlib.import_module("gymnasium_robotics")
+
+
+def register_manager() -> None:
+    """The part that needs ``rl_zoo3.exp_manager``."""
+    from rl_zoo3.exp_manager import ExperimentManager
+    from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+
+    if "__new__" in vars(ExperimentManager):  # by an earlier call, or by the hook during the import above
+        return
+    for name in AGENTS:
+        HYPERPARAMS_SAMPLER[name] = functools.partial(sample, name)  # type: ignore[assignment]
+        HYPERPARAMS_CONVERTER[name] = convert
+    # Changing the class in place reaches every module that has imported it already.
+    manager: Any = ExperimentManager
+    manager.__new__ = staticmethod(_new_manager)
+    manager.read_hyperparameters = with_goal_buffer(manager.read_hyperparameters)
+
+
+@functools.cache
+def _patch_test_envs() -> None:
+    original = sys.modules["rl_zoo3.utils"].create_test_env
+    patched = with_our_test_envs(original)
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "rl_zoo3" and vars(module).get("create_test_env") is original:
+            vars(module)["create_test_env"] = patched
+
+
+def _new_manager(cls: type, args: Any = None, algo: str | None = None, *_: Any, **__: Any) -> Any:
+    if algo in AGENTS:
+        from sb3_qext.zoo.manager import Manager
+
+        if issubclass(Manager, cls):
+            cls = Manager
+        elif not issubclass(cls, Manager):  # a user's subclass of the Zoo's manager
+            cls = type(cls.__name__, (cls, Manager), {})
+    return object.__new__(cls)

@@ -1,0 +1,73 @@
+"""Search spaces for ``-optimize``. The Zoo prunes no error of a constructor, so every sample must be valid."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from sb3_qext.common.arguments import resolve
+from sb3_qext.replay.buffer import StepBuffer
+
+if TYPE_CHECKING:
+    from optuna import Trial
+
+#: The settings that a trial starts from. The Zoo hands them to no sampler.
+BASE_SETTINGS: ContextVar[dict[str, Any]] = ContextVar("base_settings")
+
+_LAYERS = {"small": [64, 64], "medium": [128, 128], "large": [256, 256]}
+_POLICY_KEYS = ("net_arch", "target_action_samples")
+
+
+def sample(algo: str, trial: "Trial", n_actions: int, n_envs: int, additional_args: dict) -> dict[str, Any]:
+    """The settings of one trial. After ``algo``, the arguments are those of the Zoo's samplers."""
+    base = BASE_SETTINGS.get({})
+    trial.suggest_float("learning_rate", 1e-5, 3e-3, log=True)
+    trial.suggest_int("batch_size_pow", *((2, 5) if algo == "pcl" else (5, 8)))  # PCL counts sequences
+    if base.get("gamma") != 0:  # which is regression, another method
+        trial.suggest_float("one_minus_gamma", 1e-3, 0.1, log=True)
+    if base.get("policy") != "CnnPolicy":
+        trial.suggest_categorical("net_arch", list(_LAYERS))
+
+    if algo in ("qtopt", "pcl", "c_learning"):
+        trial.suggest_float("tau", 1e-3, 0.05, log=True)
+    else:
+        trial.suggest_int("target_update_interval", 10, 10_000, log=True)
+    if algo in ("qtopt", "pcl"):
+        trial.suggest_categorical("target_action_samples", [8, 16, 32])
+    if algo in ("double_dqn", "c51", "qtopt", "pcl"):
+        trial.suggest_float("exploration_fraction", 0.01, 0.5)
+        trial.suggest_float("exploration_final_eps", 0.0, 0.2)
+    if base.get("prioritized_replay", algo == "rainbow"):
+        trial.suggest_float("priority_alpha", 0.2, 0.8)
+    if algo != "c_learning" and _allows_windows(algo, base):
+        trial.suggest_int("n_steps", *((2, 30) if algo == "pcl" else (1, 5)))
+
+    chosen = convert(trial.params)
+    return chosen | {"policy_kwargs": merge(base, chosen)["policy_kwargs"]}
+
+
+def convert(params: dict[str, Any]) -> dict[str, Any]:
+    """From the parameters that Optuna stores to settings."""
+    settings = dict(params)
+    if "one_minus_gamma" in settings:
+        settings["gamma"] = 1 - settings.pop("one_minus_gamma")
+    if "batch_size_pow" in settings:
+        settings["batch_size"] = 2 ** settings.pop("batch_size_pow")
+    if "net_arch" in settings:
+        settings["net_arch"] = list(_LAYERS[settings["net_arch"]])
+    settings["policy_kwargs"] = {key: settings.pop(key) for key in _POLICY_KEYS if key in settings}
+    return settings
+
+
+def merge(base: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """``base`` with a trial's settings. The Zoo would replace ``policy_kwargs`` whole."""
+    policy_kwargs = (base.get("policy_kwargs") or {}) | chosen["policy_kwargs"]
+    if "target_action_samples" in chosen["policy_kwargs"] and policy_kwargs.get("target_n_elites"):
+        policy_kwargs["target_action_samples"] = max(
+            policy_kwargs["target_action_samples"], policy_kwargs["target_n_elites"]
+        )
+    return base | chosen | {"policy_kwargs": policy_kwargs}
+
+
+def _allows_windows(algo: str, base: dict[str, Any]) -> bool:
+    if algo == "pcl" and base.get("loss") == "cross_entropy" and not base.get("detach_advantages"):
+        return False
+    return issubclass(resolve("replay_buffer_class", base.get("replay_buffer_class")) or StepBuffer, StepBuffer)

@@ -1,0 +1,132 @@
+import multiprocessing
+import shlex
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import yaml
+from gymnasium import spaces
+
+from sb3_qext.__main__ import main
+
+
+class Corridor(gym.Env):
+    """Five steps of reward 1. With ``fail_at``, that step of the env's life pays NaN."""
+
+    observation_space = spaces.Box(0, 10, (1,))
+
+    def __init__(self, fail_at=None):
+        self.action_space = spaces.Discrete(4)
+        self.fail_at, self.n_steps, self.position = fail_at, 0, 0
+
+    def observe(self):
+        return np.array([self.position], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.position += 1
+        self.n_steps += 1
+        return self.observe(), np.nan if self.n_steps == self.fail_at else 1.0, False, self.position == 5, {}
+
+
+class MaskedCorridor(Corridor):
+    """One action is legal in each state, and any other raises."""
+
+    def __init__(self, as_dict=False):
+        super().__init__()
+        self.as_dict = as_dict
+        if as_dict:
+            self.observation_space = spaces.Dict({"position": Corridor.observation_space})
+
+    def observe(self):
+        return {"position": super().observe()} if self.as_dict else super().observe()
+
+    def action_masks(self):
+        return np.arange(4) == self.position % 4
+
+    def step(self, action):
+        if not self.action_masks()[action]:
+            raise RuntimeError(f"Illegal action {action}")
+        return super().step(action)
+
+
+class Line(gym.Env):
+    """A goal env that, like the mazes, reports ``success``. Its episodes all succeed."""
+
+    observation_space = spaces.Dict(
+        {key: spaces.Box(-9, 9, (1,)) for key in ("observation", "achieved_goal", "desired_goal")}
+    )
+
+    def __init__(self):
+        self.action_space = spaces.Box(-1, 1, (1,))
+
+    def observe(self):
+        return {"observation": self.position, "achieved_goal": self.position, "desired_goal": np.ones(1, np.float32)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.position = np.zeros(1, np.float32)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.position = self.position + action.astype(np.float32)
+        return self.observe(), 0.0, False, False, {"success": True}
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _toy_envs():
+    gym.register("ZooCorridor-v0", Corridor)
+    gym.register("ZooMaskedCorridor-v0", MaskedCorridor)
+    gym.register("ZooLine-v0", Line, max_episode_steps=5)
+
+
+class Zoo:
+    """Runs the Zoo's commands in this process."""
+
+    def __init__(self, monkeypatch, capsys):
+        self._monkeypatch, self._capsys = monkeypatch, capsys
+
+    def __call__(self, command):
+        """Return what the command prints."""
+        self._capsys.readouterr()
+        self._monkeypatch.setattr(sys, "argv", ["sb3_qext", *shlex.split(command)])
+        main()
+        return self._capsys.readouterr().out
+
+    def small_config(self, **settings):
+        """Write the config of a very short run, and return the arguments that choose it."""
+        entry = {"n_timesteps": 20, "policy": "MlpPolicy", "learning_starts": 10, "buffer_size": 200, "batch_size": 8}
+        Path("small.yml").write_text(
+            yaml.safe_dump({"default": entry | {"policy_kwargs": {"net_arch": [8]}} | settings})
+        )
+        return "-conf small.yml --device cpu"
+
+    def folder(self, algo, env, run=1):
+        return Path(f"logs/{algo}/{env.replace('/', '-')}_{run}")
+
+    def model(self, algo, env, run=1):
+        from rl_zoo3 import ALGOS
+
+        return ALGOS[algo].load(self.folder(algo, env, run) / f"{env.replace('/', '-')}.zip", device="cpu")
+
+
+@pytest.fixture
+def zoo(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return Zoo(monkeypatch, capsys)
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """``--vec-env subproc`` without the seconds that each new interpreter takes to import torch."""
+    fork = multiprocessing.get_context("fork")
+    monkeypatch.setattr("multiprocessing.get_context", lambda method=None: fork)

@@ -1,0 +1,114 @@
+import importlib.util
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+from torch import nn
+
+import sb3_qext
+from sb3_qext.zoo import config
+from sb3_qext.zoo.agents import AGENTS
+from sb3_qext.zoo.yaml_file import read_yaml
+
+ENTRY = "default:\n  n_timesteps: 1e5\n  policy: MlpPolicy\n  prioritized_replay: True\n"
+
+
+def settings(tmp_path, content, algo="rainbow"):
+    path = tmp_path / "config.yml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return config.as_objects(config.check_entry(algo, config.read_entry(str(path), "CartPole-v1", False)))
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        *[("1e-3", 0.001), ("1E-3", 0.001), ("2.5e-4", 0.00025), ("-.5", -0.5), ("1.0", 1.0), ("!!float 1e4", 1e4)],
+        *[("1e5", 100_000), ("1.5e6", 1_500_000), ("100_000", 100_000), ("010", 10)],
+        *[("True", True), ("true", True), ("None", None), ("null", None), ("'1e3'", "1e3")],
+    ],
+)
+def test_values_are_read_as_meant(tmp_path, text, meant):
+    (tmp_path / "value.yml").write_text(f"key: {text}")
+    value = read_yaml(tmp_path / "value.yml")["key"]
+    assert (value, type(value)) == (meant, type(meant))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_from_windows_give_the_same_settings(tmp_path, encoding):
+    found = settings(tmp_path, ENTRY.replace("\n", "\r\n").encode(encoding))
+    assert found == {"n_timesteps": 100_000, "policy": "MlpPolicy", "prioritized_replay": True}
+
+
+def test_an_entry_may_override_what_it_merges(tmp_path):
+    text = "base: &base\n  gamma: 0.5\n  tau: 0.1\ndefault:\n  <<: *base\n  gamma: 0.9\n"
+    assert settings(tmp_path, text) == {"gamma": 0.9, "tau": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("  policy: CnnPolicy", "'policy' is given twice, first on line 3"),
+        ("  learning_rte: 1", "Did you mean 'learning_rate'"),
+        ("  n_env: 2", "Did you mean 'n_envs'"),
+        ("  n_envs: 2.5", "n_envs must be a whole number"),
+        ("  learning_rate: 0,001", "learning_rate must be"),
+        ("  seed: 1", "Pass --seed"),
+        ("  policy_kwargs: dict(net_arch=[64)", "Cannot evaluate policy_kwargs"),
+        ("  policy_kwargs: [64]", "policy_kwargs must be a dict"),
+        ("gamma: 0.5", "'gamma' is outside every entry"),
+        ("\tgamma: 0.5", "line 5"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, line, message):
+    with pytest.raises(ValueError, match=message):
+        settings(tmp_path, f"{ENTRY}{line}\n")
+
+
+def test_strings_know_the_zoos_names_and_ours(tmp_path):
+    found = settings(
+        tmp_path,
+        ENTRY + '  policy_kwargs: "dict(activation_fn=nn.Tanh, features_extractor_class=SmallEncoder)"\n'
+        "  replay_buffer_class: sb3_qext.StepBuffer\n  learning_rate: lin_1e-3\n",
+    )
+    assert found["policy_kwargs"] == {"activation_fn": nn.Tanh, "features_extractor_class": sb3_qext.SmallEncoder}
+    assert found["replay_buffer_class"] is sb3_qext.StepBuffer
+    assert found["learning_rate"](0.5) == 0.0005
+
+
+def test_a_python_file_is_a_config_too(zoo):
+    Path("mine.py").write_text(
+        "hyperparams = {'default': dict(policy='MlpPolicy', learning_rate=lambda left: left / 100)}"
+    )
+    zoo("train --algo c51 -conf mine.py -n 4")
+    assert zoo.model("c51", "CartPole-v1").lr_schedule(0.5) == 0.005
+
+
+def test_an_unknown_recipe_lists_the_known_ones(zoo):
+    with pytest.raises(ValueError, match="btr, data_efficient_rainbow, drq"):
+        zoo("train --algo rainbow -conf btrr")
+
+
+@pytest.mark.parametrize(
+    ("algo", "name"), [(algo, name) for algo in AGENTS for name in read_yaml(config.HYPERPARAMS / f"{algo}.yml")]
+)
+def test_every_shipped_entry_trains(zoo, algo, name):
+    anything = {"qtopt": "Pendulum-v1", "pcl": "Pendulum-v1", "c_learning": "ZooLine-v0"}.get(algo, "ZooCorridor-v0")
+    env = {"atari": "PongNoFrameskip-v4", "default": anything}.get(name, name)
+    needs = {"Pong": "ale_py", "Fetch": "gymnasium_robotics", "PointMaze": "gymnasium_robotics"}
+    for start, package in (needs | {"Reacher": "mujoco", "parking": "highway_env"}).items():
+        if env.startswith(start) and not importlib.util.find_spec(package):
+            pytest.skip(f"{env} needs {package}")
+    short = "n_envs:1 buffer_size:100 learning_starts:4 batch_size:8 train_freq:8 gradient_steps:1 compile_update:False"
+    zoo(f"train --algo {algo} --env {env} -n 8 --eval-freq -1 --device cpu -params {short}")
+    assert zoo.model(algo, env)._n_updates == 1
+
+
+@pytest.mark.parametrize(
+    ("algo", "recipe"), [("rainbow", "data_efficient_rainbow"), ("double_dqn", "drq"), ("rainbow", "btr")]
+)
+def test_every_recipe_trains(zoo, algo, recipe):
+    if "ALE/Pong-v5" not in gym.registry:
+        pytest.skip("needs ale_py")
+    short = "n_envs:1 buffer_size:100 learning_starts:4 batch_size:2"
+    zoo(f"train --algo {algo} --env ALE/Pong-v5 -conf {recipe} -n 6 --eval-freq -1 --device cpu -params {short}")
+    assert zoo.model(algo, "ALE/Pong-v5")._n_updates == 2

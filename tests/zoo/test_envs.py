@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+
+from sb3_qext import GoalRelabelingBuffer
+
+MASKED = "--algo rainbow --env ZooMaskedCorridor-v0"
+TINY_ATARI = "-n 12 --device cpu -params buffer_size:100 learning_starts:8 batch_size:2"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"policy": "MultiInputPolicy", "env_kwargs": {"as_dict": True}}, {"normalize": True, "frame_stack": 2}],
+)
+def test_evaluation_and_enjoy_take_only_legal_actions(zoo, settings):
+    assert "episode_reward=5.00" in zoo(f"train {MASKED} {zoo.small_config(**settings)} --eval-freq 10")
+    assert "Mean reward: 5.00" in zoo(f"enjoy {MASKED} -f logs --no-render -n 10 --stochastic")
+
+
+def test_tuning_takes_only_legal_actions(zoo):
+    assert "Value:  5.0" in zoo(f"train {MASKED} {zoo.small_config()} -optimize --n-trials 1 --no-optim-plots")
+
+
+def test_masks_work_inside_subprocesses(zoo, forked_workers):
+    output = zoo(f"train {MASKED} {zoo.small_config(n_envs=2)} --vec-env subproc --eval-freq 10 --n-eval-envs 2")
+    assert "episode_reward=5.00" in output
+
+
+def test_frames_are_stacked_once_inside_the_normalizer_also_on_resuming(zoo):
+    zoo(f"train --algo c51 {zoo.small_config(normalize=True, frame_stack=3)}")
+    zoo("train --algo c51 -i logs/c51/CartPole-v1_1/CartPole-v1.zip -n 4")
+    assert zoo.model("c51", "CartPole-v1", 2)._statistics["observations"][""]["mean"].shape == (12,)
+
+
+def test_success_is_reported_by_evaluation_and_enjoy(zoo):
+    line = "--algo c_learning --env ZooLine-v0"
+    assert "Success rate: 100.00%" in zoo(f"train {line} {zoo.small_config(policy='MultiInputPolicy')} --eval-freq 20")
+    assert "Success rate: 100.00%" in zoo(f"enjoy {line} -f logs --no-render -n 5")
+
+
+@pytest.mark.parametrize("vec_env", ["dummy", "subproc"])
+def test_the_zoos_sac_can_choose_the_goal_buffer(zoo, forked_workers, vec_env):
+    config = zoo.small_config(
+        policy="MultiInputPolicy", replay_buffer_class="GoalRelabelingBuffer", gamma=0.5, n_envs=2
+    )
+    train = f"train --algo sac --env ZooLine-v0 {config} --vec-env {vec_env} --save-replay-buffer"
+    zoo(train)
+    zoo(f"{train} -i logs/sac/ZooLine-v0_1/ZooLine-v0.zip")
+    model = zoo.model("sac", "ZooLine-v0", 2)
+    model.load_replay_buffer("logs/sac/ZooLine-v0_2/replay_buffer.pkl")
+    assert isinstance(model.replay_buffer, GoalRelabelingBuffer)
+    assert (model.replay_buffer.gamma, model.replay_buffer.size()) == (0.5, 20)
+    assert "Success rate" in zoo("enjoy --algo sac --env ZooLine-v0 -f logs --no-render -n 5")
+
+
+@pytest.mark.parametrize("env", ["PongNoFrameskip-v4", "ALE/Pong-v5"])
+def test_atari_is_native_at_four_frames_a_step_in_training_evaluation_and_enjoy(zoo, env, monkeypatch):
+    pytest.importorskip("ale_py")
+    from sb3_qext.envs.atari import AtariVecEnv
+
+    frames, step_wait = {}, AtariVecEnv.step_wait
+
+    def spy(self):
+        result = step_wait(self)
+        frames.setdefault(self, []).append(result[3][0]["episode_frame_number"])
+        return result
+
+    monkeypatch.setattr(AtariVecEnv, "step_wait", spy)
+    limit = "--env-kwargs max_num_frames_per_episode:80"
+    zoo(f"train --algo double_dqn --env {env} --eval-freq 12 --eval-episodes 1 {limit} {TINY_ATARI}")
+    assert (zoo.folder("double_dqn", env) / "monitor.csv").is_file()
+    assert "Atari Episode Score" in zoo(f"enjoy --algo double_dqn --env {env} -f logs --no-render -n 20")
+    assert [np.median(np.diff(numbers)) for numbers in frames.values()] == [4, 4, 4]
+
+
+def test_record_video_films_the_native_atari_env(zoo):
+    pytest.importorskip("ale_py")
+    pong = "--algo double_dqn --env ALE/Pong-v5"
+    zoo(f"train {pong} --eval-freq -1 {TINY_ATARI}")
+    zoo(f"record_video {pong} -f logs -n 4 --no-render")
+    assert list(zoo.folder("double_dqn", "ALE/Pong-v5").glob("videos/*.mp4"))
+
+
+def test_a_wrapper_that_native_atari_would_ignore_is_refused(zoo):
+    pytest.importorskip("ale_py")
+    with pytest.raises(ValueError, match="frame_stack cannot apply under native_atari"):
+        zoo("train --algo c51 --env ALE/Pong-v5 -params frame_stack:4")

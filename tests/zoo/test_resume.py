@@ -1,0 +1,107 @@
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch as th
+
+ENV = "ZooCorridor-v0"
+TRAIN = f"train --algo double_dqn --env {ENV}"
+RUN = Path(f"logs/double_dqn/{ENV}_1")
+
+
+def same_weights(first, second):
+    return all(map(th.equal, first.policy.parameters(), second.policy.parameters()))
+
+
+def test_a_checkpoint_runs_on_to_the_planned_total_with_the_runs_own_settings(zoo):
+    config = zoo.small_config(exploration_fraction=2.0, exploration_final_eps=0.0)
+    zoo(f"{TRAIN} {config} -n 40 --save-freq 16 -params gamma:0.5")
+    assert "step 16 of 40" in zoo(f"{TRAIN} -i {RUN}/rl_model_16_steps.zip --save-freq 12")
+    whole, resumed = zoo.model("double_dqn", ENV, 1), zoo.model("double_dqn", ENV, 2)
+    assert (resumed.num_timesteps, resumed.gamma, resumed.batch_size) == (40, 0.5, 8)
+    assert resumed.exploration_rate == whole.exploration_rate == pytest.approx(0.5)
+    checkpoints = {path.name for path in zoo.folder("double_dqn", ENV, 2).glob("rl_model*")}
+    assert checkpoints == {"rl_model_24_steps.zip", "rl_model_36_steps.zip"}
+
+
+def test_a_complete_run_says_how_to_add_steps(zoo):
+    zoo(f"{TRAIN} {zoo.small_config()}")
+    assert "pass -n" in zoo(f"{TRAIN} -i {RUN}/{ENV}.zip")
+    assert zoo.model("double_dqn", ENV, 2).num_timesteps == 20
+
+
+def test_a_model_from_python_keeps_its_settings(zoo):
+    from sb3_qext import DoubleDQN
+
+    DoubleDQN("MlpPolicy", "CartPole-v1", gamma=0.5, policy_kwargs={"net_arch": [4]}).save("agent")
+    zoo("train --algo double_dqn -i agent.zip -n 8")
+    assert zoo.model("double_dqn", "CartPole-v1").gamma == 0.5
+
+
+def test_generators_go_on_unless_a_seed_is_given(zoo):
+    zoo(f"{TRAIN} {zoo.small_config()} --save-replay-buffer")
+    for seed in ("", "", "--seed 5", "--seed=5"):
+        zoo(f"{TRAIN} -i {RUN}/{ENV}.zip -n 12 {seed}")
+    kept, kept_again, seeded, seeded_again = (zoo.model("double_dqn", ENV, run) for run in range(2, 6))
+    assert same_weights(kept, kept_again)
+    assert same_weights(seeded, seeded_again)
+    assert not same_weights(kept, seeded)
+
+
+def test_resuming_refuses_a_misspelt_key_and_another_network(zoo):
+    zoo(f"{TRAIN} {zoo.small_config()}")
+    with pytest.raises(ValueError, match="Did you mean 'learning_rate'"):
+        zoo(f"{TRAIN} -i {RUN}/{ENV}.zip -params learning_rte:0.1")
+    with pytest.raises(ValueError, match="net_arch"):
+        zoo(f"{TRAIN} -i {RUN}/{ENV}.zip -params 'policy_kwargs:dict(net_arch=[9])'")
+
+
+def test_a_fault_still_saves_and_is_raised(zoo):
+    with pytest.raises(ValueError, match="non-finite reward"):
+        zoo(f"{TRAIN} {zoo.small_config(normalize=True)} --env-kwargs fail_at:17 --save-replay-buffer")
+    assert zoo.model("double_dqn", ENV).num_timesteps == 16
+    assert (RUN / ENV / "vecnormalize.pkl").is_file()
+    zoo(f"{TRAIN} -i {RUN}/{ENV}.zip")
+    assert zoo.model("double_dqn", ENV, 2).num_timesteps == 20
+
+
+def test_a_diverged_run_saves_finite_weights_and_its_buffer(zoo):
+    with pytest.raises(ValueError, match="update"):
+        zoo(f"{TRAIN} {zoo.small_config(learning_rate=1e30, loss='mse', train_freq=1)} --save-replay-buffer")
+    assert all(weights.isfinite().all() for weights in zoo.model("double_dqn", ENV).policy.parameters())
+    assert (RUN / "replay_buffer.pkl").is_file()
+
+
+def test_checkpoints_keep_the_normalizer_and_one_buffer_for_the_newest(zoo, monkeypatch):
+    monkeypatch.setattr("sb3_qext.zoo.manager.Manager.save_trained_model", lambda *_: None)  # as after SIGKILL
+    zoo(f"{TRAIN} {zoo.small_config(normalize=True)} --save-freq 8 --save-replay-buffer")
+    (buffer,) = RUN.glob("*.pkl")
+    assert pickle.loads(buffer.read_bytes()).saved_by["num_timesteps"] == 16
+    assert "Episode Reward" in zoo(f"enjoy --algo double_dqn --env {ENV} -f logs --no-render -n 5 --load-checkpoint 16")
+
+    with pytest.warns(UserWarning, match="saved at step 16, and the model at step 8"):
+        zoo(f"{TRAIN} -i {RUN}/rl_model_8_steps.zip --save-freq 12")
+    # The statistics go on from those of step 8, not from the folder's newest.
+    normalizer = pickle.loads((zoo.folder("double_dqn", ENV, 2) / ENV / "vecnormalize.pkl").read_bytes())
+    assert normalizer.ret_rms.count == pytest.approx(12, abs=0.1)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot catch SIGTERM")
+def test_sigterm_stops_and_saves(zoo):
+    config = zoo.small_config(n_timesteps=10**7, compile_update=False)
+    command = [sys.executable, "-u", "-m", "sb3_qext", *f"train --algo c51 {config} --save-replay-buffer".split()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("total_timesteps" in line for line in process.stdout)
+            process.send_signal(signal.SIGTERM)
+            process.communicate(timeout=120)
+        finally:
+            process.kill()
+    assert process.returncode == 0
+    model = zoo.model("c51", "CartPole-v1")
+    assert 0 < model.num_timesteps < model._total_timesteps == 10**7
+    model.load_replay_buffer("logs/c51/CartPole-v1_1/replay_buffer.pkl")
+    assert model.replay_buffer.saved_by["num_timesteps"] == model.num_timesteps
