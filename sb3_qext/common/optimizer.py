@@ -7,10 +7,9 @@ from typing import Any
 
 import torch as th
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from torch._subclasses.fake_tensor import is_fake
 
 from sb3_qext.common.runner import Scalar
-from sb3_qext.common.runner.tracing import ScalarsStayTensors
+from sb3_qext.common.runner.tracing import ScalarsStayTensors, is_tracing
 
 # These keep all that affects a step in tensors. Another class may count steps in Python, which a trace would freeze.
 _TRACEABLE = (th.optim.Adam, th.optim.AdamW, th.optim.RMSprop, th.optim.SGD, RMSpropTFLike)
@@ -78,7 +77,7 @@ class GuardedStep:
 
     def _step(self, sound: th.Tensor) -> None:
         rate = self._learning_rate.tensor * sound
-        if is_fake(rate):
+        if is_tracing(rate):
             with self._overridden(lr=rate, foreach=False, fused=False, capturable=False), ScalarsStayTensors():
                 self.optimizer.step()
         elif type(self.optimizer) in _FUSABLE and rate.device.type in ("cpu", "cuda"):

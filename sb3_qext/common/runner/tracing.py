@@ -1,5 +1,6 @@
 """Turns a closure over tensors into one compiled graph. All use of torch's compiler is here."""
 
+import pickle
 import random
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch as th
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from sb3_qext.common.runner.matmul import route_to_onednn
+from sb3_qext.common.runner.rewrites import rewrite
 
 TensorFunction = Callable[..., Sequence[th.Tensor]]
 
@@ -30,24 +33,62 @@ class ScalarsStayTensors(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _UndoWrites(TorchDispatchMode):
+    """Fake tracing really executes arithmetic whose operands are all captured tensors, in-place arithmetic too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._originals: dict[th.Tensor, th.Tensor] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is th.ops.aten._local_scalar_dense.default:  # on such a result it would succeed, and freeze the value
+            raise RuntimeError("it reads a tensor's value on the host")
+        operands = [argument for argument in args if isinstance(argument, th.Tensor)]
+        if func._schema.is_mutable and operands and not any(map(is_tracing, operands)):
+            with _disable_current_modes():
+                self._originals.setdefault(operands[0], operands[0].detach().clone())
+        return func(*args, **(kwargs or {}))
+
+    def undo(self) -> None:
+        for tensor, original in self._originals.items():
+            tensor.detach().copy_(original)
+
+
+def is_tracing(tensor: th.Tensor) -> bool:
+    """Whether ``tensor`` stands for a value in a trace."""
+    return isinstance(tensor, FakeTensor)
+
+
 def trace(function: TensorFunction, arguments: Sequence[th.Tensor]) -> tuple[fx.GraphModule, list[th.Tensor]]:
     """
     Record what ``function`` does, without doing it.
 
     :return: A graph, and the tensors that the function closes over. The graph takes them after ``arguments``.
     """
-    before = _host_random_state()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the eager call has shown those that concern the user
-        traced = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
-    if _host_random_state() != before:
+    python_state, numpy_state, writes = random.getstate(), np.random.get_state(legacy=False), _UndoWrites()
+
+    def recorded(*inputs: th.Tensor) -> Sequence[th.Tensor]:
+        with writes:
+            return function(*inputs)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the eager call has shown those that concern the user
+            traced = make_fx(recorded, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+    finally:
+        writes.undo()
+    if random.getstate() != python_state or pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(
+        numpy_state
+    ):
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
         raise RuntimeError("it draws from NumPy's or Python's generator")
 
     graph = traced.graph
     for node in reversed(graph.nodes):
         if getattr(node.target, "namespace", None) == "profiler":  # optimisers label their steps
             graph.erase_node(node)
-    route_to_onednn(graph)
+    rewrite(graph)
     captured = _lift_captured_tensors(traced)
     return fx.GraphModule({}, graph), captured
 
@@ -75,8 +116,3 @@ def _lift_captured_tensors(traced: fx.GraphModule) -> list[th.Tensor]:
         node.meta.clear()  # Inductor expects example values on all inputs or on none
     graph.set_codegen(fx.graph.CodeGen())
     return [tensor for _, tensor in lifted.values()]
-
-
-def _host_random_state() -> tuple[object, str]:
-    with np.printoptions(threshold=1_000):
-        return random.getstate(), repr(np.random.get_state(legacy=False))
