@@ -1,5 +1,7 @@
 """SB3's replay buffer interface over the step store."""
 
+import contextlib
+import pathlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +25,20 @@ from sb3_qext.replay.priorities import Priorities
 from sb3_qext.replay.store import StepStore
 
 _CPU = th.device("cpu")
-_MAX_STEPS = 2**31 - 1  # slots and frames are numbered in 32 bits
+_MAX_STEPS = 10**9  # slots and frames are numbered in 32 bits, and a step may bring two frames
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# Attributes that a saved buffer leaves out, or holds in a plain form under another name
+_NOT_SAVED_AS_IS = [
+    "device",
+    "obs_shape",
+    "action_dim",
+    "layouts",
+    "priorities",
+    "_store",
+    "_generator",
+    "_n_admitted",
+    "_all_false",
+]
 
 
 class Windows(NamedTuple):
@@ -63,8 +78,7 @@ class StepBuffer(ReplayBuffer):
         self.n_envs = COUNT.check("n_envs", n_envs)
         self.buffer_size = max(COUNT.check("buffer_size", buffer_size) // self.n_envs, 1)
         self.observation_space, self.action_space = observation_space, action_space
-        self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
-        self.action_dim = get_action_dim(action_space)
+        self._derive()
         self.device = get_device(device)
         self.optimize_memory_usage = FLAG.check("optimize_memory_usage", optimize_memory_usage)
         self.handle_timeout_termination = FLAG.check("handle_timeout_termination", handle_timeout_termination)
@@ -84,6 +98,11 @@ class StepBuffer(ReplayBuffer):
     def full(self) -> bool:  # type: ignore[override]
         """Whether new steps replace old ones."""
         return self._store is not None and self._store.n_added >= self.buffer_size
+
+    @property
+    def dones(self) -> np.ndarray:  # type: ignore[override]
+        """A copy of the terminations, ``(rows, envs)``. SB3's ``learn()`` writes here to cut an episode, needlessly."""
+        return self.store.fields["terminated"].array.reshape(self.buffer_size, self.n_envs).copy()
 
     @property
     def nbytes(self) -> int:
@@ -112,11 +131,11 @@ class StepBuffer(ReplayBuffer):
         """
         self.layouts = {}
         for key, space in subspaces(self.observation_space).items():
-            compressed = self.optimize_memory_usage and len(space.shape) >= 2
             depth, axis = stacks.get(key, (1, 0))
             if not space.shape or space.shape[axis] % depth:
                 depth, axis = 1, 0
-            self.layouts[key] = Layout(space.shape, np.dtype(space.dtype), depth, axis, compressed)
+            layout = Layout(space.shape, np.dtype(space.dtype), depth, axis)
+            self.layouts[key] = layout._replace(compressed=self.optimize_memory_usage and layout.is_compressible)
         if masked:
             self.layouts[ACTION_MASK] = Layout((int(self.action_space.n),), np.dtype(bool))  # type: ignore[attr-defined]
 
@@ -130,15 +149,16 @@ class StepBuffer(ReplayBuffer):
     def check_memory(self) -> None:
         """Refuse a buffer that would outgrow the free memory later."""
         n_steps, needed = self.buffer_size * self.n_envs, self.bytes_when_full()
-        available = psutil.virtual_memory().available + self.nbytes
-        fitting = min(n_steps * available // needed, _MAX_STEPS)
-        if n_steps > fitting:
-            compressible = any(len(each.shape) >= 2 and not each.compressed for each in self.layouts.values())
+        available = _free_memory() + self.nbytes
+        if n_steps > (fitting := n_steps * available // needed):
+            compressible = any(each.is_compressible and not each.compressed for each in self.layouts.values())
             raise ValueError(
                 f"buffer_size={n_steps:,} needs {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB are "
                 f"free. Lower buffer_size to under {fitting:,}"
                 + (", or compress the frames with optimize_memory_usage=True." if compressible else ".")
             )
+        if n_steps > _MAX_STEPS:
+            raise ValueError(f"buffer_size must be at most {_MAX_STEPS:,}, but got {n_steps:,}.")
 
     def add(
         self,
@@ -152,14 +172,14 @@ class StepBuffer(ReplayBuffer):
         """Add one step of every env. ``next_obs`` is the final observation where an episode ends."""
         if self._store is None:
             self.check_memory()
-            self._store = StepStore(self.buffer_size, self.n_envs, self.layouts, self._fields())
-        observation, successor = self._conform(obs), self._conform(next_obs)
-        ended = np.asarray(done).nonzero()[0].tolist()
-        terminated = np.zeros(self.n_envs, bool)
-        for env in ended:
-            terminated[env] = not (self.handle_timeout_termination and infos[env].get("TimeLimit.truncated", False))
-        fields = {"actions": action.reshape(self.n_envs, self.action_dim), "rewards": reward, "terminated": terminated}
-        self._add(observation, successor, fields, ended, infos)
+            self._allocate()
+        ended, terminated = np.asarray(done).nonzero()[0].tolist(), self._all_false
+        if ended:
+            terminated = terminated.copy()
+            for env in ended:
+                terminated[env] = not (self.handle_timeout_termination and infos[env].get("TimeLimit.truncated"))
+        fields = [action.reshape(self.n_envs, self.action_dim), reward, terminated]
+        self._add(keyed(obs), keyed(next_obs), fields, ended, infos)
 
     def cut(self) -> None:
         """End every running episode where it stands, as a truncation."""
@@ -185,7 +205,7 @@ class StepBuffer(ReplayBuffer):
         """Let :meth:`draw` see all that has been added."""
         store = self.store
         store.sync()
-        if self.priorities is not None:
+        if self.priorities is not None and self._n_admitted != store.n_added:
             for slots in store.slots_since(self._n_admitted):
                 self.priorities.admit(slots)
             self._n_admitted = store.n_added
@@ -216,7 +236,7 @@ class StepBuffer(ReplayBuffer):
         first, last = (windows.slots, windows.slots) if request.sequences else (starts, ends)
         return Batch(
             observations=normalizer.observations(self._observe(first, False, windows)),
-            actions=store.fields["actions"].tensor[first],
+            actions=store.fields["actions"].read(first),
             next_observations=normalizer.observations(self._observe(last, True, windows)),
             rewards=rewards,
             valid=windows.valid,
@@ -254,17 +274,18 @@ class StepBuffer(ReplayBuffer):
         action_type = np.float32 if isinstance(self.action_space, spaces.Box) else np.int64
         return {"actions": ((self.action_dim,), action_type), "rewards": ((), np.float32), "terminated": ((), bool)}
 
-    def _conform(self, observation: np.ndarray | Arrays) -> Arrays:
-        arrays = keyed(observation)
-        return {
-            key: np.ascontiguousarray(arrays[key], layout.dtype).reshape(self.n_envs, *layout.shape)
-            for key, layout in self.layouts.items()
-        }
+    def _derive(self) -> None:
+        self.obs_shape = get_obs_shape(self.observation_space)  # type: ignore[assignment]
+        self.action_dim = get_action_dim(self.action_space)
+        self._all_false = np.zeros(self.n_envs, bool)
+
+    def _allocate(self) -> None:
+        self._store = StepStore(self.buffer_size, self.n_envs, self.layouts, self._fields())
 
     def _add(
-        self, observation: Arrays, successor: Arrays, fields: Arrays, ended: list[int], infos: list[dict[str, Any]]
+        self, observation: Arrays, successor: Arrays, fields: list[Any], ended: list[int], infos: list[dict[str, Any]]
     ) -> None:
-        self.store.add(observation, successor, fields, ended)
+        self._store.add(observation, successor, fields, ended)  # type: ignore[union-attr]
 
     def _windows(self, starts: th.Tensor, request: Request, draws: Draws) -> Windows:
         store = self.store
@@ -283,17 +304,46 @@ class StepBuffer(ReplayBuffer):
         return int(th.randint(2**62, (), generator=self._generator))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The saved form is plain data, so that the classes behind the buffer are no part of the file format.
+        state = self.__getstate__() | {"store": None if self._store is None else self._store.dump(protocol)}
         # As an argument, the version is checked before any part of a newer file is unpickled.
-        return _empty_buffer, (FORMAT_VERSION, type(self)), self.__getstate__()
+        return _empty_buffer, (FORMAT_VERSION, type(self)), state
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"device": _CPU, "_generator": self._generator.get_state().numpy()}
+        return {
+            "attributes": {name: value for name, value in vars(self).items() if name not in _NOT_SAVED_AS_IS},
+            "layouts": {key: layout._asdict() | {"dtype": layout.dtype.str} for key, layout in self.layouts.items()},
+            "generator": self._generator.get_state().numpy(),
+            "priorities": None if self.priorities is None else self.priorities.dump(),
+            "n_prioritized": self._n_admitted,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._generator = th.Generator().set_state(th.tensor(state["_generator"]))
+        vars(self).update(state["attributes"], device=_CPU)
+        self._derive()
+        self.layouts = {
+            key: Layout(**each | {"dtype": np.dtype(each["dtype"])}) for key, each in state["layouts"].items()
+        }
+        self._generator = th.Generator().set_state(th.tensor(state["generator"]))
+        self.reset()
+        if state["store"] is not None:
+            self._allocate()
+            self.store.restore(state["store"])
+        if state["priorities"] is not None:
+            self.priorities = Priorities.restored(self.store.capacity, state["priorities"])
+            self._n_admitted = state["n_prioritized"]
+
+
+def _free_memory() -> int:
+    """In bytes. Inside a container, the system reports the host's."""
+    free = psutil.virtual_memory().available
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no container, or no limit
+            free = min(free, max(int(pathlib.Path(path).read_text()) - psutil.Process().memory_info().rss, 0))
+    return free
 
 
 def _empty_buffer(version: int, cls: type[StepBuffer]) -> StepBuffer:
+    """Saved buffers name this function, so it must keep its name and its module."""
     check_format_version(version)
     return cls.__new__(cls)

@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 import torch as th
 
-_CHUNK_BYTES = 2**26
+_CHUNK_BYTES = 2**24
 
 
 class Column:
     """
     A NumPy array with a tensor of the same content: a view on the CPU, and a copy on any other device.
 
-    Its memory is committed only as it is written. Pickling keeps the first ``n_used`` rows and copies nothing.
+    Its memory is committed only as it is written.
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
         self.array = np.zeros(shape, dtype)
         self.tensor = th.from_numpy(self.array)
-        self.n_used = 0
+        #: The array's bytes. Writing a short row here costs a third of what NumPy's assignment does.
+        self.raw = self.array.reshape(-1).view(np.uint8).data
 
     def place(self, device: th.device) -> None:
         """Keep the tensor on ``device``."""
@@ -31,17 +32,24 @@ class Column:
         values = th.from_numpy(self.array[rows]).to(device, non_blocking=True)
         self.tensor[th.from_numpy(rows).to(device, non_blocking=True)] = values
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        used = self.array[: self.n_used].reshape(-1).view(np.uint8)
-        # Protocol 5 writes a PickleBuffer straight to the file, and reads it back as a bytearray.
-        wrap = pickle.PickleBuffer if protocol >= 5 else bytearray
-        chunks = [wrap(used[start : start + _CHUNK_BYTES].data) for start in range(0, len(used), _CHUNK_BYTES)]
-        return Column, (self.array.shape, self.array.dtype.str), {"n_used": self.n_used, "chunks": chunks}
+    def read(self, rows: th.Tensor) -> th.Tensor:
+        """``tensor[rows]``, copied by the row. Indexing copies by the element, which is slow for frames."""
+        if rows.dim() == 1:
+            return self.tensor.index_select(0, rows)
+        return self.tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.n_used = state["n_used"]
-        raw, start = self.array.reshape(-1).view(np.uint8), 0
-        for chunk in state["chunks"]:
-            raw[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
-            start += len(chunk)
-            chunk.clear()  # the unpickler holds on to it, which would double the peak memory
+    def dump(self, n_rows: int, protocol: int) -> list[Any]:
+        """The first rows, as pieces that pickle protocol 5 writes with no copy and reads back as bytearrays."""
+        used = self.raw[: self.array[:n_rows].nbytes]
+        wrap = pickle.PickleBuffer if protocol >= 5 else bytearray
+        return [wrap(used[start : start + _CHUNK_BYTES]) for start in range(0, len(used), _CHUNK_BYTES)]
+
+    def restore(self, chunks: list[Any]) -> None:
+        """Take over, and empty, the pieces of :meth:`dump`."""
+        start = 0
+        for chunk in chunks:
+            with memoryview(chunk) as content:
+                self.raw[start : start + len(content)] = content
+                start += len(content)
+            if isinstance(chunk, bytearray):
+                chunk.clear()  # the unpickler holds on to it, which would double the peak memory

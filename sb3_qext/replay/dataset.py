@@ -1,6 +1,6 @@
 """Logged episodes, checked and laid out as the steps of parallel envs."""
 
-import itertools
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,9 +9,12 @@ from gymnasium import spaces
 
 from sb3_qext.common.observations import ACTION_MASK, Arrays, all_finite, image_keys, keyed, subspaces
 
+# Rows are laid out in blocks, which bounds the copy of a long episode of images.
+_BLOCK_ROWS = 256
+
 
 class Episode(NamedTuple):
-    """A checked episode. It has one more observation than actions and rewards."""
+    """A checked episode. It has one more observation than actions, rewards and values of each info."""
 
     observations: Arrays
     actions: np.ndarray
@@ -61,24 +64,44 @@ def as_rows(episodes: list[Episode], n_envs: int) -> Iterator[Row]:
     An episode that straddles two streams is truncated there, and the last stream is filled up with the
     dataset's first steps, so fewer than ``n_envs`` steps are stored twice.
     """
-    steps = [(episode, t) for episode in episodes for t in range(len(episode.rewards))]
-    n_rows = -(-len(steps) // n_envs)
-    steps += itertools.islice(itertools.cycle(steps), n_rows * n_envs - len(steps))
-    for row in range(n_rows):
-        chosen = steps[row::n_rows]
-        observation, successor = (
-            {key: np.array([e.observations[key][t + ahead] for e, t in chosen]) for key in episodes[0].observations}
-            for ahead in (0, 1)
-        )
-        last = np.array([t == len(e.rewards) - 1 for e, t in chosen])
-        dones = last | (row == n_rows - 1)
-        infos = [
-            {name: values[t + 1] for name, values in e.infos.items()}
-            | {"TimeLimit.truncated": bool(done and not (is_last and e.terminated))}
-            for (e, t), is_last, done in zip(chosen, last, dones, strict=True)
-        ]
-        actions, rewards = np.array([e.actions[t] for e, t in chosen]), np.array([e.rewards[t] for e, t in chosen])
-        yield Row(observation, successor, actions, rewards, dones, infos)
+    lengths = np.array([len(episode.rewards) for episode in episodes])
+    stops = lengths.cumsum()
+    n_rows = -(-int(stops[-1]) // n_envs)
+    row, firsts = 0, np.arange(n_envs) * n_rows
+    while row < n_rows:
+        steps = (firsts + row) % stops[-1]
+        numbers = stops.searchsorted(steps, side="right")
+        left = stops[numbers] - steps
+        size = min(int(left.min()), n_rows - row, _BLOCK_ROWS)
+        row += size
+        chosen = [episodes[number] for number in numbers.tolist()]
+        yield from _block(chosen, (lengths[numbers] - left).tolist(), size, left == size, is_final=row == n_rows)
+
+
+def _block(episodes: list[Episode], starts: list[int], size: int, ending: np.ndarray, is_final: bool) -> Iterator[Row]:
+    """``size`` rows in which each stream stays within one episode. ``ending`` tells which of those end there."""
+
+    def side_by_side(arrays: list[np.ndarray], length: int) -> np.ndarray:
+        return np.array([array[t : t + length] for array, t in zip(arrays, starts, strict=True)]).swapaxes(0, 1)
+
+    observations = {
+        key: side_by_side([each.observations[key] for each in episodes], size + 1) for key in episodes[0].observations
+    }
+    actions = side_by_side([each.actions for each in episodes], size)
+    rewards = side_by_side([each.rewards for each in episodes], size)
+    dones = np.zeros((size, len(episodes)), bool)
+    dones[-1] = ending | is_final
+    infos = [[{"TimeLimit.truncated": False} for _ in episodes] for _ in range(size)]
+    for env, (episode, start) in enumerate(zip(episodes, starts, strict=True)):
+        for name, values in episode.infos.items():
+            for row, value in zip(infos, values[start : start + size], strict=True):
+                row[env][name] = value
+        infos[-1][env]["TimeLimit.truncated"] = bool(dones[-1, env] and not (ending[env] and episode.terminated))
+
+    successor = {key: values[0] for key, values in observations.items()}
+    for row_number, info in enumerate(infos):
+        observation, successor = successor, {key: values[row_number + 1] for key, values in observations.items()}
+        yield Row(observation, successor, actions[row_number], rewards[row_number], dones[row_number], info)
 
 
 def _read_episode(raw: Any, observation_space: spaces.Space, action_space: spaces.Space, masked: bool) -> Episode:
@@ -107,11 +130,18 @@ def _read_episode(raw: Any, observation_space: spaces.Space, action_space: space
 
     observations = _read_observations(field("observations"), n_steps + 1, observation_space)
     infos = field("infos", optional=True)
+    if isinstance(infos, list | tuple) and infos and all(isinstance(each, Mapping) for each in infos):
+        infos = {name: [each.get(name) for each in infos] for name in infos[-1]}
     infos = infos if isinstance(infos, Mapping) else {}
-    infos = {name: v for name, v in infos.items() if isinstance(v, np.ndarray | list) and len(v) == n_steps + 1}
     if masked:
         observations[ACTION_MASK] = _read_masks(infos, actions, bool(terminations[-1]), action_space)
-    return Episode(observations, actions, rewards, bool(terminations[-1]), infos)
+    # Minari also keeps the info of the reset, which belongs to no step.
+    by_step = {
+        name: copy.copy(values[-n_steps:])
+        for name, values in infos.items()
+        if (isinstance(values, list) or np.ndim(values)) and len(values) in (n_steps, n_steps + 1)
+    }
+    return Episode(observations, actions, rewards, bool(terminations[-1]), by_step)
 
 
 def _read_observations(given: Any, length: int, space: spaces.Space) -> Arrays:

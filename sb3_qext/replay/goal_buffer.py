@@ -19,6 +19,7 @@ from sb3_qext.replay.goals import GoalLayout, GoalSlice, Referee
 
 KINDS = ("original", "next", "future", "last", "random")
 _DEFAULT_TOLERANCE = 0.05
+_SAVED = ("infos", "env_id", "needs_env")
 
 
 def future_offsets(uniforms: th.Tensor, remaining: th.Tensor, gamma: th.Tensor) -> th.Tensor:
@@ -76,7 +77,6 @@ class GoalRelabelingBuffer(StepBuffer):
         self.goals = GoalLayout(observation_space, state_dim, goal_slice)
         self.goal_tolerance = None if goal_tolerance is None else NON_NEGATIVE.check("goal_tolerance", goal_tolerance)
         self.copy_info_dict = FLAG.check("copy_info_dict", copy_info_dict)
-        self._infos: dict[int, dict[str, Any]] = {}
         self._referee: Referee | None = None
         self._env_id: str | None = None
         # Without an env, only a tolerance that the user has chosen may define the rewards.
@@ -84,9 +84,14 @@ class GoalRelabelingBuffer(StepBuffer):
         if env is not None:
             self.set_env(env)
 
+    def reset(self) -> None:
+        super().reset()
+        self._infos: dict[int, dict[str, Any]] = {}
+
     def set_env(self, env: VecEnv | gym.Env | str) -> None:
         """Name the env that recomputes rewards and endings. A saved buffer keeps an id, but never an env."""
-        self._referee, self._env_id = Referee(env), env if isinstance(env, str) else None
+        if self._referee is None or not (isinstance(env, str) and env == self._env_id):
+            self._referee, self._env_id = Referee(env), env if isinstance(env, str) else None
         self._needs_env = self._referee.pays or self._referee.ends
 
     def rows(self, batch_size: int) -> dict[str, slice]:
@@ -113,18 +118,22 @@ class GoalRelabelingBuffer(StepBuffer):
         return super()._fields() | {"failed": ((), bool)}
 
     def _add(
-        self, observation: Arrays, successor: Arrays, fields: Arrays, ended: list[int], infos: list[dict[str, Any]]
+        self, observation: Arrays, successor: Arrays, fields: list[Any], ended: list[int], infos: list[dict[str, Any]]
     ) -> None:
         # A termination that is no success, such as a crash, holds whatever the goal.
-        failed = fields["terminated"].copy()
+        failed = fields[-1].copy()
         for env in ended:
             if failed[env]:
-                goals = self.goals.achieved(successor)[[env]], self.goals.desired(observation)[[env]]
-                failed[env] = not self._succeeded(*goals, infos[env])
+                achieved, desired = (
+                    goals.reshape(self.n_envs, *self.goals.shape)[[env]]
+                    for goals in (self.goals.achieved(successor), self.goals.desired(observation))
+                )
+                failed[env] = not self._succeeded(achieved, desired, infos[env])
+        first_slot = self.pos * self.n_envs
+        super()._add(observation, successor, [*fields, failed], ended, infos)
         if self.copy_info_dict:
-            for slot, info in enumerate(infos, self.pos * self.n_envs):
+            for slot, info in enumerate(infos, first_slot):
                 self._infos[slot] = copy.deepcopy({k: v for k, v in info.items() if k != "terminal_observation"})
-        super()._add(observation, successor, fields | {"failed": failed}, ended, infos)
 
     def _succeeded(self, achieved: np.ndarray, desired: np.ndarray, info: dict[str, Any]) -> bool:
         referee, infos = self._current_referee(), np.array([info])
@@ -159,6 +168,11 @@ class GoalRelabelingBuffer(StepBuffer):
         valid = windows.valid
         if request.n_steps > 1:
             valid = valid & (terminated.cumsum(1) - terminated.long() == 0)
+            if judged.start:
+                # Stored rewards are those of the goal at the time, so a window stops where the env moves its goal.
+                then = self.goals.desired(self._read(self.goals.desired_key, windows.slots[kept], successor=False))
+                unmoved = (then != own_goals[:, None]).flatten(2).any(2).cumsum(1) == 0
+                valid = th.cat([valid[kept] & unmoved, valid[relabeled]])
         return windows._replace(rewards=rewards, terminated=terminated, valid=valid)
 
     def _goal_slots(self, starts: th.Tensor, rows: dict[str, slice], gamma: th.Tensor, draws: Draws) -> th.Tensor:
@@ -222,4 +236,16 @@ class GoalRelabelingBuffer(StepBuffer):
         return referee
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_referee": None}
+        state = super().__getstate__()
+        attributes, goals = state["attributes"], self.goals
+        del attributes["_referee"], attributes["goals"]
+        flat = {"state_dim": goals.state_dim, "goal_slice": goals.achieved_part}
+        return state | {
+            "goals": {} if goals.state_dim is None else flat,
+            **{name: attributes.pop(f"_{name}") for name in _SAVED},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).update({f"_{name}": state[name] for name in _SAVED})
+        self.goals, self._referee = GoalLayout(self.observation_space, **state["goals"]), None

@@ -1,5 +1,6 @@
 """Where an observation keeps its goals, and who judges whether one is reached."""
 
+import contextlib
 from typing import Any, TypeVar
 
 import gymnasium as gym
@@ -41,12 +42,14 @@ class GoalLayout:
         if not (isinstance(space, spaces.Box) and len(space.shape) == 1 and state_dim is not None):
             raise ValueError(f"Found no goals in the observation space {space}. {_LAYOUTS}")
         self.state_dim = COUNT.check("state_dim", state_dim)
-        if isinstance(goal_slice, list | tuple):
+        if isinstance(goal_slice, list | tuple) and len(goal_slice) == 2:
             goal_slice = slice(*goal_slice)
         if not isinstance(goal_slice, slice | None):
             raise ValueError(f"goal_slice must be a slice or a pair (start, stop), but got {goal_slice!r}.")
         self.achieved_key = self.desired_key = WHOLE
         self.achieved_part = slice(*(goal_slice or slice(None)).indices(self.state_dim))
+        if self.achieved_part.step < 0:
+            raise ValueError(f"goal_slice must run forwards, but got {goal_slice!r}.")
         self.desired_part = slice(self.state_dim, None)
         self.shape = (len(range(self.state_dim)[self.achieved_part]),)
         if self.shape[0] == 0 or self.state_dim + self.shape[0] != space.shape[0]:
@@ -94,16 +97,14 @@ class Referee:
         return self._call("compute_terminated", achieved, desired, infos).astype(bool)
 
     def _call(self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
-        # Many envs answer a batch with one value, or fail on it: Gymnasium-Robotics' mazes take the norm of all rows.
-        if name not in self._row_by_row:
-            try:
-                result = np.asarray(self._env.env_method(name, achieved, desired, infos, indices=0)[0])
-                if result.shape == (len(achieved),):
-                    return result
-            except (TypeError, ValueError, IndexError, AttributeError):
-                pass
-            self._row_by_row[name] = self._env.get_attr(name, indices=0)[0]
         try:
+            if name not in self._row_by_row:
+                # Many envs answer a batch with one value, or fail on it: the robotics mazes take the norm of all rows.
+                with contextlib.suppress(TypeError, ValueError, IndexError, AttributeError):
+                    result = np.asarray(self._env.env_method(name, achieved, desired, infos, indices=0)[0])
+                    if result.shape == (len(achieved),):
+                        return result
+                self._row_by_row[name] = self._env.get_attr(name, indices=0)[0]
             return np.array(list(map(self._row_by_row[name], achieved, desired, infos))).reshape(len(achieved))
         except KeyError as error:
             raise ValueError(

@@ -88,12 +88,16 @@ class Priorities:
             span = slice(span.start // _WIDTH, -(-span.stop // _WIDTH))
             parents[span] = children[span].sum(1)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def dump(self) -> dict[str, Any]:
+        """The priorities of the filled slots, as plain data."""
         filled = self.leaves[: int(self.leaves.count_nonzero())].cpu().numpy()
-        return {"capacity": self.capacity, "alpha": self.alpha, "largest": float(self.largest), "leaves": filled}
+        return {"alpha": self.alpha, "largest": float(self.largest), "leaves": filled}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Priorities.__init__(self, state["capacity"], state["alpha"])
-        self.largest.fill_(state["largest"])
-        self._host_levels[0][1][: len(state["leaves"])] = state["leaves"]
-        self._resum(slice(0, self.capacity))
+    @classmethod
+    def restored(cls, capacity: int, state: dict[str, Any]) -> "Priorities":
+        """The tree of what :meth:`dump` gave."""
+        priorities = cls(capacity, state["alpha"])
+        priorities.largest.fill_(state["largest"])
+        priorities.leaves.numpy()[: len(state["leaves"])] = state["leaves"]
+        priorities._resum(slice(0, capacity))
+        return priorities

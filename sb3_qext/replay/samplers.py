@@ -143,15 +143,15 @@ class ForeignSampler(Sampler):
     def draw(self, draws: Draws, batch_size: int | None = None) -> Batch:
         with self.generators.as_numpy_global():
             sample: Any = self.buffer.sample(batch_size or self.needs.batch_size, env=self.env)
-        rewards = sample.rewards.float().view(-1, 1)
+        rewards = sample.rewards.float().reshape(-1, 1)
         observations, successors = (
             {
-                key: keyed(each)[key].view(-1, *space.shape)
+                key: keyed(each)[key].reshape(-1, *space.shape)
                 for key, space in subspaces(self.buffer.observation_space).items()
             }
             for each in (sample.observations, sample.next_observations)
         )
-        terminated = sample.dones.view(-1) > 0
+        terminated = sample.dones.reshape(-1) > 0
         discounts = getattr(sample, "discounts", None)
         return Batch(
             observations=observations,
@@ -161,7 +161,7 @@ class ForeignSampler(Sampler):
             valid=th.ones_like(rewards, dtype=th.bool),
             terminated=terminated,
             powers=rewards.new_tensor([1, self._gamma]),
-            discounts=(self._gamma if discounts is None else discounts.float().view(-1)) * ~terminated,
+            discounts=(self._gamma if discounts is None else discounts.float().reshape(-1)) * ~terminated,
             weights=th.ones_like(rewards[:, 0]),
             slots=th.zeros_like(terminated, dtype=th.int64),
         )
@@ -193,3 +193,6 @@ def cut_trajectories(buffer: ReplayBuffer) -> None:
     elif isinstance(buffer, NStepReplayBuffer) and buffer.size():
         running = buffer.dones[buffer.pos - 1] == 0
         buffer.dones[buffer.pos - 1, running] = buffer.timeouts[buffer.pos - 1, running] = 1
+    elif buffer.optimize_memory_usage and buffer.size():
+        # The next observation will overwrite this step's successor, so SB3 too ends it as a termination.
+        buffer.dones[buffer.pos - 1] = 1
