@@ -1,0 +1,1 @@
+"""Measurements of speed, memory and learning. Run them from the checkout, as `python -m benchmarks.<name>`."""

@@ -1,0 +1,79 @@
+"""Runs us and our peers in turns on the same work, and prints a table of medians, their spread and their ratios."""
+
+import argparse
+import functools
+import importlib.metadata
+import statistics
+import timeit
+
+import torch as th
+
+from benchmarks import interfaces, training
+from benchmarks.turns import Row, measure, race
+
+GROUPS = {
+    "dqn": training.dqn_rows,
+    "sizes": training.size_rows,
+    "agents": training.agent_rows,
+    "costs": training.cost_rows,
+    "calls": interfaces.call_rows,
+    "goals": interfaces.goal_rows,
+    "start": interfaces.start_rows,
+    "zoo": interfaces.zoo_rows,
+}
+
+
+def peak_flops() -> float:
+    """The best rate of a large float32 product, by either of torch's libraries."""
+    square = th.randn(1024, 1024, device="cuda" if th.cuda.is_available() else "cpu")
+    products = [lambda: (square @ square)[0, 0].item()]
+    if square.is_cpu and th.backends.mkldnn.is_available():
+        products.append(lambda: th.ops.mkldnn._linear_pointwise(square, square, None, "none", [], ""))
+    return 2 * 1024**3 / min(min(timeit.repeat(product, number=1, repeat=20)) for product in products)
+
+
+def describe(rates: list[float], unit: str) -> str:
+    """The median, and half the range as a share of it."""
+    values = [1 / rate for rate in rates] if unit == "s" else rates
+    median = statistics.median(values)
+    spread = f" ±{(max(values) - min(values)) / 2 / median:.0%}" if len(values) > 1 else ""
+    return f"{median:,.{int(median < 100)}f}{spread}"
+
+
+def report(row: Row, n_rounds: int) -> str:
+    """One line of the table."""
+    (_, ours), *others = race(row, n_rounds).items()
+    rate = statistics.median(ours)
+    peers = [
+        f"{label} {describe(rates, row.unit)} (**{rate / statistics.median(rates):.2f}x**)" for label, rates in others
+    ]
+    share = "" if row.flops is None else f"{measure(row.flops) * rate / _peak(row.threads):.0%}"
+    return f"| {row.name} | {describe(ours, row.unit)} {row.unit} | {'; '.join(peers)} | {share} |"
+
+
+@functools.cache
+def _peak(threads: int) -> float:
+    return measure(peak_flops, threads)
+
+
+def main() -> None:
+    """Run the chosen groups."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; by default all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--match", default="", help="only the rows whose name holds this text")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"no such group: {', '.join(sorted(unknown))}")
+
+    device = th.cuda.get_device_name() if th.cuda.is_available() else th.cpu.get_capabilities()["cpu_name"]
+    print(device, *(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "stable-baselines3")), sep=", ")
+    for group in arguments.groups or GROUPS:
+        print(f"\n| {group} | Ours | Others (our speed over theirs) | Matrix products |\n|---|---|---|---|")
+        for row in GROUPS[group]():
+            if arguments.match in row.name:
+                print(report(row, arguments.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
