@@ -16,7 +16,7 @@ import sb3_qext
 from sb3_qext.common.arguments import COUNT, FLAG, NON_NEGATIVE, check_names, option_names, resolve
 from sb3_qext.zoo.agents import AGENTS
 from sb3_qext.zoo.envs import NATIVE_ATARI, OURS
-from sb3_qext.zoo.yaml_file import read_yaml
+from sb3_qext.zoo.yaml_file import read_yaml, unquote_numbers
 
 Entry = dict[str, Any]
 
@@ -30,6 +30,8 @@ ZOO_KEYS = (
     *("env_wrapper", "vec_env_wrapper", "env_kwargs", "monitor_kwargs", NATIVE_ATARI),
 )
 _FLAGS = {"env": "--env", "seed": "--seed", "verbose": "--verbose", "device": "--device", "tensorboard_log": "-tb"}
+# They go to the user's own code, where a quoted number may be meant as text.
+_MAY_HOLD_TEXT = ("env_kwargs", "monitor_kwargs", "env_wrapper", "vec_env_wrapper", "callback")
 _DICT_KEYS = ("policy_kwargs", "replay_buffer_kwargs", "env_kwargs", "monitor_kwargs")
 
 
@@ -73,8 +75,11 @@ def check_entry(algo: str, entry: Entry) -> Entry:
     check_names(entry, [*options, *ZOO_KEYS, *noise], algo)
 
     # The Zoo takes these keys' presence for a value.
-    unset = (*ZOO_KEYS, *noise, "replay_buffer_class")
+    unset = (*ZOO_KEYS, *noise, "policy", "replay_buffer_class")
     entry = {key: value for key, value in entry.items() if value is not None or key not in unset}
+    entry |= {key: unquote_numbers(value) for key, value in entry.items() if key not in _MAY_HOLD_TEXT}
+    if isinstance(policy := entry.get("policy"), str) and "." in policy:
+        resolve("policy", policy)
     for key in entry.keys() & {"n_timesteps", "n_envs", "frame_stack"}:
         entry[key] = COUNT.check(key, entry[key])
     if NATIVE_ATARI in entry:
@@ -142,5 +147,5 @@ def _schedule(text: str) -> Any:
     if re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)+", text):
         return resolve("learning_rate", text)
     raise ValueError(
-        f"learning_rate must be an unquoted number, lin_<number> or the dotted path of a schedule, but got {text!r}."
+        f"learning_rate must be a number, lin_<number> or the dotted path of a schedule, but got {text!r}."
     )

@@ -44,7 +44,7 @@ def register_manager() -> None:
     if "__new__" in vars(ExperimentManager):  # by an earlier call, or by the hook during the import above
         return
     for name in AGENTS:
-        HYPERPARAMS_SAMPLER[name] = functools.partial(sample, name)  # type: ignore[assignment]
+        HYPERPARAMS_SAMPLER[name] = functools.partial(sample, name)
         HYPERPARAMS_CONVERTER[name] = convert
     # Changing the class in place reaches every module that has imported it already.
     manager: Any = ExperimentManager

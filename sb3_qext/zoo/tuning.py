@@ -44,9 +44,9 @@ def sample(algo: str, trial: "Trial", n_actions: int, n_envs: int, additional_ar
     return chosen | {"policy_kwargs": merge(base, chosen)["policy_kwargs"]}
 
 
-def convert(params: dict[str, Any]) -> dict[str, Any]:
+def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """From the parameters that Optuna stores to settings."""
-    settings = dict(params)
+    settings = dict(sampled_params)
     if "one_minus_gamma" in settings:
         settings["gamma"] = 1 - settings.pop("one_minus_gamma")
     if "batch_size_pow" in settings:

@@ -33,15 +33,24 @@ class _Loader(yaml.SafeLoader):
 _DECIMAL = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?")
 
 
-def _decimal(loader: _Loader, node: Any) -> int | float:
-    text = node.value.replace("_", "")
+def _decimal(text: str) -> int | float:
+    text = text.replace("_", "")
     if text.lstrip("+-").isdigit():
         return int(text)
     number = float(text)
     return int(number) if "e" in text.lower() and number.is_integer() and abs(number) < 2**53 else number
 
 
-_Loader.add_constructor("!decimal", _decimal)
+_Loader.add_constructor("!decimal", lambda _, node: _decimal(node.value))
+
+
+def unquote_numbers(value: Any) -> Any:
+    """Replace each string that spells a number, also inside dicts and lists."""
+    if isinstance(value, dict):
+        return {key: unquote_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [unquote_numbers(each) for each in value]
+    return _decimal(value) if isinstance(value, str) and _DECIMAL.fullmatch(value) else value
 
 
 def read_yaml(path: str | os.PathLike[str]) -> Any:
@@ -50,4 +59,6 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         try:
             return yaml.load(file, _Loader)
         except (yaml.YAMLError, ValueError) as error:
-            raise ValueError(f"Cannot read {path}: {error}") from None
+            file.seek(0)
+            hint = "\nThe file holds a no-break space. Retype it." if "\xa0".encode() in file.read() else ""
+            raise ValueError(f"Cannot read {path}: {error}{hint}") from None

@@ -35,6 +35,15 @@ class Corridor(gym.Env):
         return self.observe(), np.nan if self.n_steps == self.fail_at else 1.0, False, self.position == 5, {}
 
 
+class Crashing(Corridor):
+    """Raises on its seventh step, if its seed is odd."""
+
+    def step(self, action):
+        if self.n_steps == 6 and self.np_random_seed % 2:
+            raise RuntimeError("The simulator has crashed")
+        return super().step(action)
+
+
 class MaskedCorridor(Corridor):
     """One action is legal in each state, and any other raises."""
 
@@ -86,6 +95,7 @@ class Line(gym.Env):
 def _toy_envs():
     gym.register("ZooCorridor-v0", Corridor)
     gym.register("ZooMaskedCorridor-v0", MaskedCorridor)
+    gym.register("ZooCrashing-v0", Crashing)
     gym.register("ZooLine-v0", Line, max_episode_steps=5)
 
 

@@ -51,6 +51,17 @@ def test_tuning_leaves_one_step_windows_to_a_foreign_buffer(zoo):
     assert "n_steps:" not in output
 
 
+def test_a_trial_cut_by_sigterm_ends_the_search_and_does_not_count(zoo, monkeypatch):
+    def objective(manager, trial):
+        monkeypatch.setattr("sb3_qext.common.signals.StopSignals.terminated", trial.number == 1)
+        return float(trial.number)
+
+    monkeypatch.setattr("rl_zoo3.exp_manager.ExperimentManager.objective", objective)
+    output = zoo("train --algo c51 -optimize --n-trials 5 --no-optim-plots")
+    assert "finished trials:  2" in output
+    assert "Value:  0.0" in output
+
+
 def test_a_trial_id_without_a_study_is_refused(zoo):
     with pytest.raises(ValueError, match="--storage"):
         zoo("train --algo c51 --trial-id 0")

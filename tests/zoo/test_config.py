@@ -39,6 +39,17 @@ def test_files_from_windows_give_the_same_settings(tmp_path, encoding):
     assert found == {"n_timesteps": 100_000, "policy": "MlpPolicy", "prioritized_replay": True}
 
 
+def test_quoted_numbers_are_numbers_except_for_the_env(tmp_path):
+    found = settings(tmp_path, "default: {gamma: '0.5', policy_kwargs: {net_arch: ['8']}, env_kwargs: {level: '1'}}")
+    assert found == {"gamma": 0.5, "policy_kwargs": {"net_arch": [8]}, "env_kwargs": {"level": "1"}}
+
+
+@pytest.mark.parametrize("policy", [None, "mlppolicy", "MlpPolicy."])
+def test_a_bad_policy_is_named(zoo, policy):
+    with pytest.raises(ValueError, match="policy"):
+        zoo(f"train --algo c51 {zoo.small_config(policy=policy)}")
+
+
 def test_an_entry_may_override_what_it_merges(tmp_path):
     text = "base: &base\n  gamma: 0.5\n  tau: 0.1\ndefault:\n  <<: *base\n  gamma: 0.9\n"
     assert settings(tmp_path, text) == {"gamma": 0.9, "tau": 0.1}
@@ -57,6 +68,7 @@ def test_an_entry_may_override_what_it_merges(tmp_path):
         ("  policy_kwargs: [64]", "policy_kwargs must be a dict"),
         ("gamma: 0.5", "'gamma' is outside every entry"),
         ("\tgamma: 0.5", "line 5"),
+        ("  gamma:\xa00.5\n  tau: 1", "no-break space"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, line, message):

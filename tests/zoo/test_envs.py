@@ -80,6 +80,13 @@ def test_record_video_films_the_native_atari_env(zoo):
     assert list(zoo.folder("double_dqn", "ALE/Pong-v5").glob("videos/*.mp4"))
 
 
+def test_record_video_applies_the_configs_env_kwargs(zoo):
+    grasping = "--algo qtopt --env Grasping-v0"
+    zoo(f"train {grasping} {zoo.small_config(policy='MultiInputPolicy', env_kwargs={'image_size': 16})} -n 2")
+    zoo(f"record_video {grasping} -f logs -n 2 --no-render")
+    assert list(zoo.folder("qtopt", "Grasping-v0").glob("videos/*.mp4"))
+
+
 def test_a_wrapper_that_native_atari_would_ignore_is_refused(zoo):
     pytest.importorskip("ale_py")
     with pytest.raises(ValueError, match="frame_stack cannot apply under native_atari"):

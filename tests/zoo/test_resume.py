@@ -68,6 +68,13 @@ def test_a_fault_still_saves_and_is_raised(zoo):
     assert zoo.model("double_dqn", ENV, 2).num_timesteps == 20
 
 
+def test_a_dead_worker_does_not_hold_up_saving_or_closing(zoo, forked_workers):
+    config = zoo.small_config(n_envs=2)
+    with pytest.raises((EOFError, ConnectionError)):
+        zoo(f"train --algo c51 --env ZooCrashing-v0 {config} --vec-env subproc --seed 0 --eval-freq -1")
+    assert zoo.model("c51", "ZooCrashing-v0").num_timesteps == 12
+
+
 def test_a_diverged_run_saves_finite_weights_and_its_buffer(zoo):
     with pytest.raises(ValueError, match="update"):
         zoo(f"{TRAIN} {zoo.small_config(learning_rate=1e30, loss='mse', train_freq=1)} --save-replay-buffer")
