@@ -10,6 +10,7 @@ from sb3_qext.common.arguments import COUNT, FLAG
 from sb3_qext.common.runner import Draws
 
 _NATURE_MIN_SIDE = 36
+_DATA_EFFICIENT_MIN_SIDE = 25
 
 
 class ConvEncoder(BaseFeaturesExtractor):
@@ -42,12 +43,7 @@ class NatureEncoder(ConvEncoder):
     """The three convolutions of Mnih et al. 2015, for channel-first images of 36 x 36 or more."""
 
     def __init__(self, observation_space: spaces.Space, features_dim: int | None = None) -> None:
-        shape = _image_shape(observation_space)
-        if min(shape[1:]) < _NATURE_MIN_SIDE:
-            raise ValueError(
-                f"NatureEncoder needs channel-first images of {_NATURE_MIN_SIDE} x {_NATURE_MIN_SIDE} or more, "
-                f"but got shape {shape}. Use SmallEncoder."
-            )
+        shape = _large_image_shape(observation_space, _NATURE_MIN_SIDE, "NatureEncoder")
         layers = _convolutions(shape[0], [(32, 8, 4), (64, 4, 2), (64, 3, 1)])
         super().__init__(observation_space, shape, layers, features_dim)
 
@@ -56,7 +52,7 @@ class DataEfficientEncoder(ConvEncoder):
     """The two convolutions of data-efficient Rainbow (van Hasselt et al. 2019, https://arxiv.org/abs/1906.05243)."""
 
     def __init__(self, observation_space: spaces.Space, features_dim: int | None = None) -> None:
-        shape = _image_shape(observation_space)
+        shape = _large_image_shape(observation_space, _DATA_EFFICIENT_MIN_SIDE, "DataEfficientEncoder")
         super().__init__(observation_space, shape, _convolutions(shape[0], [(32, 5, 5), (64, 5, 5)]), features_dim)
 
 
@@ -196,6 +192,15 @@ def _convolutions(n_inputs: int, plan: list[tuple[int, int, int]]) -> list[nn.Mo
         layers += [nn.Conv2d(n_inputs, channels, kernel, stride), nn.ReLU()]
         n_inputs = channels
     return layers
+
+
+def _large_image_shape(space: spaces.Space, side: int, encoder: str) -> tuple[int, ...]:
+    shape = _image_shape(space)
+    if min(shape[1:]) < side:
+        raise ValueError(
+            f"{encoder} needs channel-first images of {side} x {side} or more, but got shape {shape}. Use SmallEncoder."
+        )
+    return shape
 
 
 def _image_shape(space: spaces.Space) -> tuple[int, ...]:

@@ -15,9 +15,9 @@ from sb3_qext.replay.batch import Batch
 # The room left beyond what is needed, as a share of the needed span
 _FIRST_MARGIN = 0.1
 _MARGIN = 0.3
-_MIN_SPAN = 1e-6
+_MIN_SPAN = 1e-12
 # A new atom starts this many nats below the old edge for each atom of distance, up to a limit.
-_DECAY, _MAX_DECAY = 3.0, 12.0
+_DECAY, _MAX_DECAY = 2.0, 9.0
 
 
 @th.no_grad()
@@ -50,11 +50,18 @@ def widen_range(networks: list[QNetwork], optimizer: th.optim.Optimizer) -> None
         _head(network).atoms.copy_(new)
         layers = [stream[-1] for stream in (network.action_stream, network.value_stream) if stream is not None]
         for parameter in (parameter for layer in layers for parameter in layer.parameters()):
-            for tensor in (parameter, *optimizer.state.get(parameter, {}).values()):
-                if isinstance(tensor, th.Tensor) and tensor.shape == parameter.shape:
-                    by_atom = tensor.reshape(-1, len(old), tensor[0].numel())
-                    tensor.copy_((mixing @ by_atom).view(tensor.shape))
+            _mix(parameter, mixing)
+            for moment in optimizer.state.get(parameter, {}).values():
+                if isinstance(moment, th.Tensor) and moment.shape == parameter.shape:
+                    # A new atom's gradients are as small as its mass. Divided by the old edge's second moment,
+                    # they would leave it empty for thousands of updates, and the values capped.
+                    _mix(moment, mixing * (-2 * decay).exp()[:, None])
         layers[-1].get_parameter("bias").view(-1, len(old)).sub_(decay)
+
+
+def _mix(tensor: th.Tensor, mixing: th.Tensor) -> None:
+    by_atom = tensor.reshape(-1, len(mixing), tensor[0].numel())
+    tensor.copy_((mixing @ by_atom).view(tensor.shape))
 
 
 def _resampling(old: th.Tensor, new: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
