@@ -131,9 +131,9 @@ class PCL(QTOpt):
         final_v = th.where(is_last, next_v, 0).sum(1)
         target = path_targets(batch.rewards, self._correction.tensor * advantages, final_v, valid, batch.powers)
 
-        weights = position_weights(batch)
         losses = self._apply_loss(scores.flatten(), target.flatten()).view(valid.shape)
-        per_sequence = th.where(valid, weights * losses, 0).sum(1) / weights.sum(1).mean()
+        # A sequence's weights add up to 1 on average. Dividing by the batch's own sum would favour late steps again.
+        per_sequence = th.where(valid, position_weights(batch) * losses, 0).sum(1)
 
         path_errors = (target.clamp(0, 1) if self.policy.logit_output else target) - q
         td_errors = td_target(batch.rewards, batch.powers[1], next_v) - q

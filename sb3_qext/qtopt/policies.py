@@ -71,7 +71,9 @@ class MlpPolicy(QPolicy):
     def best_action(self, state: State, draws: Draws | None = None) -> th.Tensor:
         if draws is None:
             # float32 rounding depends on the batch size, and would choose among nearly equal candidates.
-            numbers = self.fixed_uniforms.double(), self.fixed_normals.double()
+            # An activation with weights of its own, such as PReLU, refuses another precision.
+            precision = th.float32 if list(self.q_net.activation.parameters()) else th.float64
+            numbers = self.fixed_uniforms.to(precision), self.fixed_normals.to(precision)
         else:
             numbers = self.search.draw(draws, len(state.features), self.actions.n)
         return self.q_net.maximize(state, *numbers, self.search.n_elites)
