@@ -155,19 +155,26 @@ class CLearning(Learner):
     def _setup_model(self) -> None:
         super()._setup_model()
         self._follow = Follower(self.policy.critic, self.policy.critic_target)
+        # One for the model's life, since a later learn() may go on with an episode.
+        self._distances = GoalDistanceCallback(**self._layout_kwargs(), window=self._stats_window_size)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_follow"]
+        return [*super()._excluded_save_params(), "_follow", "_distances"]
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
         given = super()._init_callback(callback, progress_bar)
         if self._offline:
             return given
-        distances = GoalDistanceCallback(**self._layout_kwargs(), window=self._stats_window_size)
-        distances.init_callback(self)
-        both = CallbackList([distances, given])
+        self._distances.init_callback(self)
+        both = CallbackList([self._distances, given])
         both.model = self  # each has been initialised
         return both
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        result = super()._setup_learn(*args, **kwargs)
+        if self._current_statistics() is None:  # an earlier env may have had a VecNormalize
+            self.policy.scaler.set_outer({})
+        return result
 
     def _normalizing_env(self) -> None:
         """Batches stay raw, since the policy scales them itself."""

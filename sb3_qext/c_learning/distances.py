@@ -47,8 +47,10 @@ class GoalDistanceCallback(BaseCallback):
         self._normalize = self.model.get_vec_normalize_env()
         self._tap = None if self._normalize is None else RawTap.of(self._normalize)
         first = self._distances(self.model._last_obs).tolist()
+        if restarts := self.locals.get("reset_num_timesteps", True):
+            self._recent.clear()  # as SB3 does with its own rolling means
         # Where a second learn() goes on with an episode, so do its distances.
-        if [distances[-1] for distances in self._running] != first:
+        if restarts or [distances[-1] for distances in self._running] != first:
             self._running = [[distance] for distance in first]
 
     def _on_step(self) -> bool:
