@@ -4,7 +4,9 @@ from typing import Any
 
 import torch as th
 
-_WIDTH = 32
+_WIDTH = 16
+# Up to this many nodes, one cumulative sum for the whole batch is cheaper than further levels.
+_MAX_TOP = 4096
 _FLOOR = 1e-6
 
 
@@ -19,11 +21,11 @@ class Priorities:
     def __init__(self, capacity: int, alpha: float) -> None:
         self.capacity, self.alpha = capacity, alpha
         self.largest = th.ones((), dtype=th.float64)
-        self._levels: list[th.Tensor] = []  # from the leaves up, each of shape (nodes, _WIDTH)
-        n_nodes = capacity
-        while n_nodes > 1 or not self._levels:
-            n_nodes = -(-n_nodes // _WIDTH)
-            self._levels.append(th.zeros(n_nodes, _WIDTH, dtype=th.float64))
+        sizes = [capacity]
+        while sizes[-1] > _MAX_TOP:
+            sizes.append(-(-sizes[-1] // _WIDTH))
+        # From the leaves up. A row holds the children of one node of the next level; the top is searched as a whole.
+        self._levels = [th.zeros(-(-size // _WIDTH), _WIDTH, dtype=th.float64) for size in sizes]
         self.place(th.device("cpu"))
 
     @property
@@ -52,12 +54,17 @@ class Priorities:
 
     def find(self, masses: th.Tensor, n_filled: th.Tensor) -> th.Tensor:
         """The slot in which each cumulative mass falls. Rounding never leads to an empty one."""
-        nodes = th.zeros_like(masses, dtype=th.int64)
-        for height in reversed(range(len(self._levels))):
-            children = self._levels[height][nodes]  # (batch, _WIDTH)
+        top, newest = self._levels[-1].view(-1), n_filled - 1
+        sums, height = top.cumsum(0), len(self._levels) - 1
+        nodes = th.minimum(th.searchsorted(sums, masses, right=True), newest // _WIDTH**height)
+        masses = masses - (sums[nodes] - top[nodes])
+        for level in reversed(self._levels[:-1]):
+            height -= 1
+            children = level.index_select(0, nodes)  # (batch, _WIDTH)
             passed = children.cumsum(1) <= masses[:, None]
-            masses = masses - (children * passed).sum(1)
-            nodes = th.minimum(nodes * _WIDTH + passed.sum(1).clamp(max=_WIDTH - 1), (n_filled - 1) // _WIDTH**height)
+            if height:
+                masses = masses - (children * passed).sum(1)
+            nodes = th.minimum(nodes * _WIDTH + passed.sum(1).clamp(max=_WIDTH - 1), newest // _WIDTH**height)
         return nodes
 
     def weights(self, slots: th.Tensor, beta: th.Tensor) -> th.Tensor:
@@ -73,7 +80,8 @@ class Priorities:
         for level in self._levels:
             nodes = slots // _WIDTH
             level.index_put_((nodes, slots % _WIDTH), values)
-            slots, values = nodes, level[nodes].sum(1)
+            if level is not self._levels[-1]:
+                slots, values = nodes, level.index_select(0, nodes).sum(1)
 
     def set_alpha(self, alpha: float) -> None:
         """Change the exponent, and keep the priorities."""

@@ -16,8 +16,9 @@ def prioritized(priorities, size=100, n_envs=1, alpha=1.0):
     return buffer
 
 
-def test_many_writes_leave_no_rounding_error():
-    tree, rng = prioritized([1] * 600, 1000).priorities, np.random.default_rng(0)
+@pytest.mark.parametrize("capacity", [1000, 70_000])
+def test_many_writes_leave_no_rounding_error(capacity):
+    tree, rng = prioritized([1] * 600, capacity).priorities, np.random.default_rng(0)
     for _ in range(1000):
         tree.write(th.from_numpy(rng.integers(600, size=100)), th.from_numpy(10 ** rng.uniform(-6, 6, 100)))
     tree.write(th.arange(600), th.full((600,), 1 - 1e-6, dtype=th.float64))
@@ -31,7 +32,7 @@ def test_a_mass_finds_its_slot(capacity, slots):
     assert buffer.priorities.find(th.tensor([0.5, 1.5, 5.5]).double(), buffer.store.n_filled).tolist() == slots
 
 
-@pytest.mark.parametrize("capacity", [32, 33, 1024, 1025, 40_000])
+@pytest.mark.parametrize("capacity", [33, 4096, 4097, 70_000])
 def test_the_tree_agrees_with_a_cumulative_sum(capacity):
     rng = np.random.default_rng(0)
     tree = Priorities(capacity, 0.5)

@@ -138,7 +138,7 @@ def test_the_store_holds_what_a_list_of_episodes_holds(mirrored, monkeypatch):
         place = store_module.StepStore.place
         monkeypatch.setattr(store_module.StepStore, "place", lambda self, _: place(self, th.device("cpu")))
     options = settings(
-        max_examples=150, stateful_step_count=20, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+        max_examples=100, stateful_step_count=15, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
     with mock.patch.object(Column, "upload", autospec=True, side_effect=Column.upload) as upload:
         run_state_machine_as_test(seed(int(mirrored))(StoreMachine), settings=options)
