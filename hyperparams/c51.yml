@@ -63,7 +63,7 @@ LunarLander-v3:
   policy_kwargs:
     net_arch: [256, 256]
 
-# Bellemare et al. 2017. The full buffer takes about 7.5 GB.
+# Bellemare et al. 2017. The full buffer takes about 7.1 GB.
 atari:
   n_timesteps: 1e7
   policy: CnnPolicy

@@ -63,7 +63,7 @@ LunarLander-v3:
   policy_kwargs:
     net_arch: [256, 256]
 
-# Epsilon falls over 900,000 steps. The full buffer takes about 7.5 GB.
+# Epsilon falls over 900,000 steps. The full buffer takes about 7.1 GB.
 atari:
   n_timesteps: 1e7
   policy: CnnPolicy

@@ -55,7 +55,7 @@ LunarLander-v3:
   policy_kwargs:
     net_arch: [256, 256]
 
-# Hessel et al. 2018. The full buffer takes about 7.5 GB.
+# Hessel et al. 2018. The full buffer takes about 7.1 GB.
 atari:
   n_timesteps: 1e7
   policy: CnnPolicy

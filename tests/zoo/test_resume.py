@@ -68,7 +68,8 @@ def test_a_fault_still_saves_and_is_raised(zoo):
     assert zoo.model("double_dqn", ENV, 2).num_timesteps == 20
 
 
-def test_a_dead_worker_does_not_hold_up_saving_or_closing(zoo, forked_workers):
+def test_a_dead_worker_does_not_hold_up_saving_or_closing(zoo):
+    # Not forked: one worker would inherit the pipe of the other, and hold it open after its death.
     config = zoo.small_config(n_envs=2)
     with pytest.raises((EOFError, ConnectionError)):
         zoo(f"train --algo c51 --env ZooCrashing-v0 {config} --vec-env subproc --seed 0 --eval-freq -1")
