@@ -1,8 +1,13 @@
 """The first layer of every learner: arguments, policy, buffer and generators."""
 
+import copy
+import math
 import numbers
 from typing import Any, ClassVar
 
+import numpy as np
+import psutil
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -166,6 +171,8 @@ class Agent(OffPolicyAlgorithm):
             return
         if issubclass(buffer_class, HerReplayBuffer):
             kwargs["env"] = self.env
+        if buffer_class.__module__.startswith("stable_baselines3."):  # a user's own class may keep less in memory
+            self._check_stock_buffer_fits(buffer_class)
         with self._generators.as_numpy_global():
             self.replay_buffer = buffer_class(
                 self.buffer_size,
@@ -175,6 +182,16 @@ class Agent(OffPolicyAlgorithm):
                 n_envs=self.n_envs,
                 optimize_memory_usage=self.optimize_memory_usage,
                 **kwargs,
+            )
+
+    def _check_stock_buffer_fits(self, buffer_class: type) -> None:
+        """SB3's buffers only warn, and the system ends the process once they have filled up."""
+        size = sum(math.prod(each.shape) * each.dtype.itemsize for each in subspaces(self.observation_space).values())
+        needed = self.buffer_size * size * (1 if self.optimize_memory_usage else 2)
+        if needed > (available := psutil.virtual_memory().available):
+            raise ValueError(
+                f"buffer_size={self.buffer_size:,} needs {needed / 1e9:,.1f} GB of memory in {buffer_class.__name__}, "
+                f"and {available / 1e9:,.1f} GB are free. Lower buffer_size, or use the smaller default buffer."
             )
 
     def _buffer_kwargs(self) -> dict[str, Any]:
@@ -205,3 +222,12 @@ class Agent(OffPolicyAlgorithm):
     def _validate_action_noise(self) -> None:
         if not isinstance(self.action_noise, ActionNoise | None):
             raise ValueError(f"action_noise must be one of SB3's ActionNoise objects, but got {self.action_noise!r}.")
+        if self.action_noise is None:
+            return
+        if not isinstance(self.action_space, spaces.Box):
+            raise ValueError(f"action_noise is for Box actions, but the env has {self.action_space}.")
+        noise = getattr(self.action_noise, "base_noise", self.action_noise)
+        with Generators(0, th.device("cpu")).as_numpy_global():
+            size = np.size(copy.deepcopy(noise)())
+        if size not in (1, wanted := spaces.flatdim(self.action_space)):
+            raise ValueError(f"action_noise gives {size} numbers a step, but an action has {wanted}.")

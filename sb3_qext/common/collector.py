@@ -70,9 +70,14 @@ class Collector(Agent):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._statistics = self._current_statistics()
-        super().set_env(env, force_reset)
-        self._setup_buffer()
-        self._attach_env()
+        before = dict(vars(self))
+        try:
+            super().set_env(env, force_reset)
+            self._setup_buffer()
+            self._attach_env()
+        except ValueError:
+            vars(self).update(before)  # a refused env must not stay half attached
+            raise
 
     def load_dataset(self, dataset: Iterable[Any]) -> None:
         """
@@ -186,7 +191,7 @@ class Collector(Agent):
         )
         if action_noise is not None:
             with self._generators.as_numpy_global():
-                actions = (actions + action_noise().reshape(-1, actions.shape[1])).clip(-1, 1)
+                actions = (actions + np.reshape(action_noise(), (len(actions), -1))).clip(-1, 1)
         return self.policy.actions.to_env(actions), actions
 
     def _act(self, observations: Arrays) -> np.ndarray:

@@ -1,6 +1,8 @@
 """The random generators that one model owns."""
 
+import base64
 import contextlib
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,10 +58,10 @@ class Generators:
             yield
 
     def state(self) -> dict[str, Any]:
-        """Plain data from which :meth:`restore` continues every stream."""
+        """JSON data from which :meth:`restore` continues every stream."""
         return {
             "numpy": [generator.bit_generator.state for generator in self._numpy()],
-            "torch": {name: (g.device.type, g.get_state().numpy().tobytes()) for name, g in self._torch.items()},
+            "torch": {name: [g.device.type, _pack(g.get_state())] for name, g in self._torch.items()},
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -68,7 +70,7 @@ class Generators:
             generator.bit_generator.state = saved
         for name, (device_type, saved) in state["torch"].items():
             if device_type == self._torch[name].device.type:
-                self._torch[name].set_state(th.frombuffer(bytearray(saved), dtype=th.uint8))
+                self._torch[name].set_state(_unpack(saved))
             else:
                 self._torch[name].manual_seed(self.new_seed())
 
@@ -78,3 +80,11 @@ class Generators:
 
     def _numpy(self) -> tuple[np.random.Generator, ...]:
         return self.exploration, self.prediction, self._stand_in
+
+
+def _pack(state: th.Tensor) -> str:
+    return base64.b64encode(zlib.compress(state.numpy().tobytes())).decode()
+
+
+def _unpack(text: str) -> th.Tensor:
+    return th.frombuffer(bytearray(zlib.decompress(base64.b64decode(text))), dtype=th.uint8)

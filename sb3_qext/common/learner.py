@@ -61,6 +61,7 @@ class Learner(Trainer):
         :param tb_log_name: By default the algorithm's name
         """
         name = tb_log_name or self.algorithm
+        log_interval = None if log_interval is None else COUNT.check("log_interval", log_interval)
         with self._loop():
             try:
                 super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)  # type: ignore[arg-type]

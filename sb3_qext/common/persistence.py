@@ -8,15 +8,18 @@ import pathlib
 import pickle
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import gymnasium as gym
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_qext.common.arguments import check_names, option_names
+from sb3_qext.common.arguments import check_names, option_names, resolve
 from sb3_qext.common.collector import Collector
 from sb3_qext.common.files import FORMAT_VERSION, PathOrFile, atomic_writer, check_format_version
 from sb3_qext.replay.buffer import StepBuffer
@@ -36,7 +39,13 @@ class Persistent(Collector):
         self._statistics = self._current_statistics()
         self._generator_state = self._generators.state()
         content = io.BytesIO()
-        super().save(content, exclude, include)
+        given = self.replay_buffer_kwargs
+        # A goal buffer's env may hold processes, and would not open where its class is missing.
+        self.replay_buffer_kwargs = {k: v for k, v in given.items() if not isinstance(v, VecEnv | gym.Env)}
+        try:
+            super().save(content, exclude, include)
+        finally:
+            self.replay_buffer_kwargs = given
         with zipfile.ZipFile(content, "a") as archive:
             archive.writestr(_HEADER, json.dumps({"algorithm": self.algorithm, "format_version": FORMAT_VERSION}))
         with atomic_writer(path, ".zip") as file:
@@ -62,11 +71,14 @@ class Persistent(Collector):
             content = io.BytesIO(file.read())
             saved_names = cls._check_archive(content)
         check_names(kwargs, {*option_names(cls), *saved_names}, f"{cls.__name__}.load()")
-        policy_kwargs = kwargs.pop("policy_kwargs", None) or {}
+        policy, policy_kwargs = kwargs.pop("policy", None), kwargs.pop("policy_kwargs", None) or {}
         if "stats_window_size" in kwargs:
             kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
 
         model = super().load(content, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        if policy is not None and (cls.policy_aliases.get(policy) or resolve("policy", policy)) != model.policy_class:
+            raise ValueError(f"The saved policy is {model.policy_class}, which load() cannot change to {policy!r}.")
+        check_names(policy_kwargs, option_names(model.policy_class)[3:], "policy_kwargs")
         for name, value in policy_kwargs.items():
             if _plain(value) != _plain(saved := model.policy._options.get(name)):
                 raise ValueError(f"The saved network has {name}={saved!r}, which load() cannot change to {value!r}.")
@@ -91,7 +103,7 @@ class Persistent(Collector):
         :param truncate_last_traj: Has no effect. An unfinished episode always ends there, as a truncation.
         """
         with _reading(path, "pkl") as file:
-            buffer = pickle.load(file)
+            buffer = _unpickle(file)
             self._check_loaded_buffer(buffer)
         saved_by = getattr(buffer, "saved_by", {})
         step = self._env_steps()
@@ -102,6 +114,9 @@ class Persistent(Collector):
         self.replay_buffer = buffer
         self._attach_env()
 
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "lr_schedule"]  # it is made anew from learning_rate
+
     def _env_steps(self) -> int:
         return self.num_timesteps
 
@@ -111,15 +126,13 @@ class Persistent(Collector):
     @classmethod
     def _check_archive(cls, content: io.BytesIO) -> list[str]:
         """Refuse a file that is not a whole model of this class, and return the names of its attributes."""
-        with zipfile.ZipFile(content) as archive:
+        with _intact_zip(content) as archive:
             if _HEADER not in archive.namelist():
                 raise ValueError("sb3-qext did not save it. Open a stock SB3 model with its own class.")
             header = json.loads(archive.read(_HEADER))
             check_format_version(header["format_version"])
             if header["algorithm"] != cls.algorithm:
                 raise ValueError(f"it holds a {header['algorithm']}, not a {cls.algorithm}.")
-            if (damaged := archive.testzip()) is not None:
-                raise ValueError(f"its part {damaged!r} is damaged.")
             return list(json.loads(archive.read("data")))
 
     def _check_loaded_buffer(self, buffer: Any) -> None:
@@ -130,6 +143,8 @@ class Persistent(Collector):
             if getattr(buffer, name) != getattr(self, name):
                 raise ValueError(f"its {name} is {getattr(buffer, name)}, and the model's is {getattr(self, name)}.")
         self._check_buffer(buffer)
+        if self.env is not None and isinstance(buffer, StepBuffer):
+            buffer.check_memory()  # it keeps its saved size, and this machine may be smaller
 
 
 @contextlib.contextmanager
@@ -151,6 +166,26 @@ def _reading(path: PathOrFile, suffix: str) -> Iterator[Any]:
             raise ValueError(f"Cannot load {name}: it is cut short, damaged or no .{suffix} file ({error}).") from error
         except ValueError as error:
             raise ValueError(f"Cannot load {name}: {error}") from error
+
+
+def _intact_zip(content: io.BytesIO) -> zipfile.ZipFile:
+    try:
+        archive = zipfile.ZipFile(content)
+        damaged = archive.testzip()
+    except (RuntimeError, OSError, OverflowError, ValueError, zlib.error) as error:  # from a damaged directory
+        raise zipfile.BadZipFile(error) from error
+    if damaged is not None:
+        raise ValueError(f"its part {damaged!r} is damaged.")
+    return archive
+
+
+def _unpickle(file: Any) -> Any:
+    try:
+        return pickle.load(file)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"it is damaged, or needs a class that cannot be imported here ({error}).") from error
+    except (LookupError, TypeError, OverflowError, UnicodeError) as error:  # pickle's ways to fail on foreign bytes
+        raise pickle.UnpicklingError(error) from error
 
 
 def _plain(value: Any) -> str:
