@@ -158,7 +158,8 @@ class Collector(Agent):
         if reset_num_timesteps or self._last_obs is None:
             cut_trajectories(self.replay_buffer)
         self._vectorize_action_noise()
-        self._actor = None
+        if self._actor is not None and self._actor.watch.changed():
+            self._actor = None
         try:
             # OffPolicyAlgorithm's version would edit the arrays of SB3's own buffer.
             result = BaseAlgorithm._setup_learn(
@@ -197,7 +198,7 @@ class Collector(Agent):
     def _act(self, observations: Arrays) -> np.ndarray:
         if self._actor is None or not self._actor.fits(observations):
             self._actor = ActionRunner(self.policy, observations, self._generators.draws("training"), False)
-            self._actor.runner.mode = self._mode
+        self._actor.runner.mode = self._mode
         return self._actor(observations)
 
     def _store_transition(
