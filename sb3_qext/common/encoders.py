@@ -162,9 +162,12 @@ def random_shift(images: th.Tensor, pixels: int, draws: Draws) -> th.Tensor:
 
 
 class _Residual(nn.Module):
+    first: nn.Module
+    second: nn.Module
+
     def __init__(self, channels: int, spectral_norm: bool) -> None:
         super().__init__()
-        pair = [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2)]
+        pair: list[nn.Module] = [nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2)]
         self.first, self.second = [nn.utils.parametrizations.spectral_norm(c) for c in pair] if spectral_norm else pair
 
     def forward(self, x: th.Tensor) -> th.Tensor:
