@@ -289,13 +289,15 @@ class StepBuffer(ReplayBuffer):
 
     def _windows(self, starts: th.Tensor, request: Request, draws: Draws) -> Windows:
         store = self.store
+        # The batch is the last axis until the end, since compiled loops are vectorised along that one.
         if request.n_steps == 1:
-            slots = starts[:, None]
+            slots = starts[None]
             valid = th.ones_like(slots, dtype=th.bool)
         else:
-            offsets, remaining = th.arange(request.n_steps, device=starts.device), store.remaining(starts)[:, None]
-            slots, valid = store.later(starts[:, None], th.minimum(offsets, remaining - 1)), offsets < remaining
-        return Windows(slots, valid, store.fields["rewards"].tensor[slots], store.fields["terminated"].tensor[slots])
+            offsets, remaining = th.arange(request.n_steps, device=starts.device)[:, None], store.remaining(starts)
+            slots, valid = store.later(starts, th.minimum(offsets, remaining - 1)), offsets < remaining
+        rewards, terminated = store.fields["rewards"].tensor[slots], store.fields["terminated"].tensor[slots]
+        return Windows(slots.T, valid.T, rewards.T, terminated.T)
 
     def _observe(self, slots: th.Tensor, successor: bool, windows: Windows) -> Observations:
         return self.store.read(slots, successor)

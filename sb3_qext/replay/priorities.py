@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 
 _WIDTH = 16
@@ -25,7 +26,8 @@ class Priorities:
         while sizes[-1] > _MAX_TOP:
             sizes.append(-(-sizes[-1] // _WIDTH))
         # From the leaves up. A row holds the children of one node of the next level; the top is searched as a whole.
-        self._levels = [th.zeros(-(-size // _WIDTH), _WIDTH, dtype=th.float64) for size in sizes]
+        # NumPy asks for huge pages, which random reads gain from.
+        self._levels = [th.from_numpy(np.zeros((-(-size // _WIDTH), _WIDTH))) for size in sizes]
         self.place(th.device("cpu"))
 
     @property

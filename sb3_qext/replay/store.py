@@ -50,7 +50,7 @@ class StepStore:
 
         self._shared = {key: each for key, each in self.observations.items() if isinstance(each, SharedFrames)}
         self._raw_pools = [(f.columns, f.pool) for f in self._shared.values() if isinstance(f.pool, FramePool)]
-        self.cut()
+        self._starting: list[int] = list(range(n_envs))
         self.place(_CPU)
 
     def __len__(self) -> int:

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from sb3_qext.replay import store as store_module
 from sb3_qext.replay.columns import Column
-from sb3_qext.replay.pools import CompressedFramePool
+from sb3_qext.replay.pools import CompressedFramePool, FramePool
 from tests.replay.steps import add_episode, draw, new_buffer, reloaded
 
 N_STEPS = 3
@@ -124,6 +124,10 @@ class StoreMachine(RuleBasedStateMachine):
             assert sorted([*used, *frames.pool.free]) == list(range(1, len(frames.pool)))
 
 
+def spy(cls, name):
+    return mock.patch.object(cls, name, autospec=True, side_effect=getattr(cls, name))
+
+
 def copy_to_device(column, device):
     column.tensor = th.from_numpy(column.array.copy())
 
@@ -140,9 +144,15 @@ def test_the_store_holds_what_a_list_of_episodes_holds(mirrored, monkeypatch):
     options = settings(
         max_examples=100, stateful_step_count=15, deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
-    with mock.patch.object(Column, "upload", autospec=True, side_effect=Column.upload) as upload:
+    with (
+        spy(Column, "upload") as upload,
+        spy(FramePool, "reserve") as reserve,
+        spy(CompressedFramePool, "_train") as train,
+    ):
         run_state_machine_as_test(seed(int(mirrored))(StoreMachine), settings=options)
     assert upload.called == mirrored
+    assert train.called
+    assert len(reserve.call_args_list) > len({call.args[0] for call in reserve.call_args_list})  # some pool grew twice
 
 
 def test_drawing_on_another_device_reads_nothing_on_the_host():
