@@ -1,4 +1,4 @@
-"""``python -m sb3_qext train ...``: the RL Zoo's commands, for installs in which the start-up hook does not run."""
+"""``python -m sb3_qext``: ``sweep``, ``report``, and the RL Zoo's commands for installs without the start-up hook."""
 
 import importlib
 import runpy
@@ -13,15 +13,17 @@ _FUNCTIONS = {
     "plot_train": "rl_zoo3.plots.plot_train",
     "plot_from_file": "rl_zoo3.plots.plot_from_file",
     "all_plots": "rl_zoo3.plots.all_plots",
+    "sweep": "sb3_qext.zoo.sweep.command",
+    "report": "sb3_qext.zoo.report.command",
 }
 _SCRIPTS = {"record_video": "rl_zoo3.record_video"}
 
 
 def main() -> None:
-    """Run the Zoo command that the first argument names, with the other arguments."""
+    """Run the command that the first argument names, with the other arguments."""
     command = sys.argv[1] if len(sys.argv) > 1 else None
     if command not in _FUNCTIONS and command not in _SCRIPTS:
-        usage = f"usage: python -m sb3_qext {{{','.join(_FUNCTIONS | _SCRIPTS)}}} [the Zoo's arguments]"
+        usage = f"usage: python -m sb3_qext {{{','.join(_FUNCTIONS | _SCRIPTS)}}} [arguments]"
         if command not in ("-h", "--help"):
             sys.exit(usage)
         print(usage)

@@ -1,0 +1,1 @@
+"""``python -m sb3_qext sweep``. docs/sweeps.md describes it."""
