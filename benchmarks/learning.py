@@ -57,7 +57,10 @@ def main() -> None:
 
     th.set_num_threads(1)
     with contextlib.redirect_stdout(io.StringIO()):
-        runs = [run(arguments.algo, arguments.env, seed, arguments.folder, options, arguments.episodes) for seed in arguments.seeds]
+        runs = [
+            run(arguments.algo, arguments.env, seed, arguments.folder, options, arguments.episodes)
+            for seed in arguments.seeds
+        ]
     scores, seconds = zip(*runs, strict=True)
     has_goals = not math.isnan(scores[0].success)
     values, form = ([s.success for s in scores], "{:.0%}") if has_goals else ([s.reward for s in scores], "{:.1f}")

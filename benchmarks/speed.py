@@ -4,7 +4,6 @@ import argparse
 import functools
 import importlib.metadata
 import statistics
-import timeit
 
 import torch as th
 
@@ -21,15 +20,6 @@ GROUPS = {
     "start": interfaces.start_rows,
     "zoo": interfaces.zoo_rows,
 }
-
-
-def peak_flops() -> float:
-    """The best rate of a large float32 product, by either of torch's libraries."""
-    square = th.randn(1024, 1024, device="cuda" if th.cuda.is_available() else "cpu")
-    products = [lambda: (square @ square)[0, 0].item()]
-    if square.is_cpu and th.backends.mkldnn.is_available():
-        products.append(lambda: th.ops.mkldnn._linear_pointwise(square, square, None, "none", [], ""))
-    return 2 * 1024**3 / min(min(timeit.repeat(product, number=1, repeat=20)) for product in products)
 
 
 def describe(rates: list[float], unit: str) -> str:
@@ -53,7 +43,7 @@ def report(row: Row, n_rounds: int) -> str:
 
 @functools.cache
 def _peak(threads: int) -> float:
-    return measure(peak_flops, threads)
+    return measure(training.peak_flops, threads)
 
 
 def main() -> None:

@@ -2,8 +2,10 @@
 
 import functools
 import pkgutil
+import timeit
 from typing import Any
 
+import torch as th
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.tasks import fill, make_env, policy_for
@@ -65,6 +67,15 @@ def flops_per_step(agent: str, env_name: str, settings: dict[str, Any], n_envs: 
     with FlopCounterMode(display=False) as counter:
         model.learn(40 * n_envs, reset_num_timesteps=False, log_interval=None)
     return counter.get_total_flops() / (model.num_timesteps - before)
+
+
+def peak_flops() -> float:
+    """The best rate of a large float32 product, by either of torch's libraries."""
+    square = th.randn(1024, 1024, device="cuda" if th.cuda.is_available() else "cpu")
+    products = [lambda: (square @ square)[0, 0].item()]
+    if square.is_cpu and th.backends.mkldnn.is_available():
+        products.append(lambda: th.ops.mkldnn._linear_pointwise(square, square, None, "none", [], ""))
+    return 2 * 1024**3 / min(min(timeit.repeat(product, number=1, repeat=20)) for product in products)
 
 
 def row(

@@ -12,7 +12,7 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3_qext.common.generators import Generators
 from sb3_qext.common.normalization import Normalizer, read_statistics
 from sb3_qext.common.observations import keyed, subspaces
-from sb3_qext.common.runner import Draws, Scalar, Watch
+from sb3_qext.common.runner import Draws, Scalar, Watch, computed_once
 from sb3_qext.replay.batch import Batch, Request
 from sb3_qext.replay.buffer import StepBuffer
 
@@ -74,7 +74,7 @@ class Sampler:
     def batch(self, draws: Draws, staged: Sequence[th.Tensor]) -> Batch:
         """Inside the update, its batch."""
         if self._template is None:
-            return self.draw(draws).map(_computed_once)
+            return self.draw(draws).map(computed_once)
         tensors = iter(staged)
         return self._template.map(lambda _: next(tensors))
 
@@ -165,11 +165,6 @@ class ForeignSampler(Sampler):
             weights=th.ones_like(rewards[:, 0]),
             slots=th.zeros_like(terminated, dtype=th.int64),
         )
-
-
-def _computed_once(tensor: th.Tensor) -> th.Tensor:
-    # A free view that makes the compiler keep the tensor, where it would repeat the gather in each layer's inner loop.
-    return tensor.as_strided(tensor.shape, tensor.stride())
 
 
 def check_serves(buffer_class: type, needs: Needs) -> None:

@@ -2,7 +2,8 @@
 
 from sb3_qext.common.runner.denormals import FlushedDenormals
 from sb3_qext.common.runner.draws import Draws
+from sb3_qext.common.runner.rewrites import computed_once
 from sb3_qext.common.runner.runner import EagerFallbackWarning, Mode, Runner, Scalar
 from sb3_qext.common.runner.watch import Watch
 
-__all__ = ["Draws", "EagerFallbackWarning", "FlushedDenormals", "Mode", "Runner", "Scalar", "Watch"]
+__all__ = ["Draws", "EagerFallbackWarning", "FlushedDenormals", "Mode", "Runner", "Scalar", "Watch", "computed_once"]

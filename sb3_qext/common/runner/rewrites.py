@@ -52,9 +52,14 @@ def rewrite(graph: fx.Graph) -> None:
                 _replace(node, _product_by_onednn)
         elif _must_not_fuse(node):
             with graph.inserting_after(node):
-                kept = graph.call_function(_computed_once, (node,))
+                kept = graph.call_function(computed_once, (node,))
             kept.meta["val"] = value
             node.replace_all_uses_with(kept, lambda user: user is not kept)  # noqa: B023
+
+
+def computed_once(tensor: th.Tensor) -> th.Tensor:
+    """A free view that makes the compiler keep ``tensor``, where it would repeat its formula in each loop that reads it."""
+    return tensor.as_strided(tensor.shape, tensor.stride())
 
 
 def _value(argument: Any) -> th.Tensor:
@@ -81,9 +86,3 @@ def _must_not_fuse(node: fx.Node) -> bool:
     is_scalar_power = value.dim() == 0 and node.target is _aten.pow.Scalar
     # Fused with the change to channels-last, a gather of frames goes byte by byte, and takes 30 times as long.
     return is_scalar_power or (value.dim() >= 4 and node.target in _GATHERS)
-
-
-def _computed_once(tensor: th.Tensor) -> th.Tensor:
-    from torch._inductor.test_operators import realize  # importing Inductor takes a second
-
-    return realize(tensor)
