@@ -1,6 +1,7 @@
 """Starts runs on a Ray cluster. Their files come back through Ray's object store."""
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -48,7 +49,7 @@ def connected(address: str, n_cpus: int | None = None) -> Iterator[Any]:
             # On finding a TPU, Ray would ask Google's metadata server for its type.
             options = {"num_cpus": n_cpus, "include_dashboard": False, "resources": {"TPU": 0}}
         stack.callback(ray.shutdown)
-        ray.init(address, logging_level="warning", **options)
+        ray.init(address, logging_level=logging.WARNING, **options)
         yield ray
 
 

@@ -31,7 +31,8 @@ def main(workspace: Path, parent: int, started: float) -> None:
     """Do the job that ``workspace`` holds."""
     # On these signals the Zoo and our agents would save a cut run and exit with status 0.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: sys.exit(f"Stopped by {signal.Signals(number).name}"))
+        if signal.getsignal(number) != signal.SIG_IGN:  # as in a shell's background job
+            signal.signal(number, lambda number, _: sys.exit(f"Stopped by {signal.Signals(number).name}"))
     threading.Thread(target=_end_with, args=(parent, workspace), daemon=True).start()
 
     job, folder = Job(**json.loads((workspace / JOB_FILE).read_text())), workspace / RESULTS
