@@ -79,8 +79,8 @@ def train(
 def main() -> None:
     """Run the comparison."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=30_000, help="logged episodes")
-    parser.add_argument("--updates", type=int, default=15_000)
+    parser.add_argument("--episodes", type=int, default=20_000, help="logged episodes")
+    parser.add_argument("--updates", type=int, default=6_000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--tests", type=int, default=300, help="held-out episodes in each evaluation")
     parser.add_argument("--plot", default="docs/images/grasping.png")

@@ -3,14 +3,11 @@
 FetchReach-v4:
   n_timesteps: 20_000
   policy: MultiInputPolicy
-  learning_rate: 3e-4
-  batch_size: 256
+  learning_rate: 1e-3
+  batch_size: 128
   gamma: 0.9
-  replay_buffer_kwargs:
-    relabel_next: 0.3
-    relabel_future: 0.2
   policy_kwargs:
-    net_arch: [256, 256]
+    net_arch: [64, 64]
 
 PointMaze_UMaze-v3:
   n_timesteps: 100_000

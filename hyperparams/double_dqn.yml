@@ -3,17 +3,12 @@
 CartPole-v1:
   n_timesteps: 50_000
   policy: MlpPolicy
-  learning_rate: 1e-3
   buffer_size: 100_000
-  learning_starts: 1_000
-  batch_size: 64
-  gamma: 0.99
-  train_freq: 4
-  target_update_interval: 250
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.02
-  policy_kwargs:
-    net_arch: [128, 128]
+  learning_rate: lin_2e-3
+  gamma: 0.995
+  n_steps: 10
+  train_freq: 2
+  loss: mse
 
 Acrobot-v1:
   n_timesteps: 100_000

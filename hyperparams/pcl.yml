@@ -3,11 +3,14 @@
 Pendulum-v1:
   n_timesteps: 40_000
   policy: MlpPolicy
-  learning_rate: 1e-3
-  batch_size: 8
+  learning_rate: lin_2e-3
   gamma: 0.98
+  tau: 0.02
+  loss: mse
+  n_steps: 8
+  batch_size: 16
   policy_kwargs:
-    net_arch: [128, 128]
+    net_arch: [64, 64]
 
 MountainCarContinuous-v0:
   n_timesteps: 50_000
@@ -28,11 +31,19 @@ MountainCarContinuous-v0:
 LunarLanderContinuous-v3:
   n_timesteps: 300_000
   policy: MlpPolicy
-  learning_rate: 1e-3
-  batch_size: 8
-  gamma: 0.99
+  learning_rate: lin_1e-3
+  learning_starts: 5_000
+  train_freq: 4
+  n_steps: 4
+  batch_size: 16
+  correction_coef: 0.5
+  detach_advantages: true
+  loss: mse
+  exploration_final_eps: 0.05
   policy_kwargs:
-    net_arch: [256, 256]
+    net_arch: [128, 128]
+    n_action_samples: 32
+    cem_iterations: 2
 
 Reacher-v5:
   n_timesteps: 100_000

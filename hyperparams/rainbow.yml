@@ -3,15 +3,10 @@
 CartPole-v1:
   n_timesteps: 50_000
   policy: MlpPolicy
-  learning_rate: 1e-3
   buffer_size: 100_000
-  learning_starts: 1_000
-  batch_size: 64
-  gamma: 0.99
-  train_freq: 4
-  target_update_interval: 250
-  policy_kwargs:
-    net_arch: [128, 128]
+  learning_rate: lin_2e-3
+  n_steps: 10
+  target_update_interval: 100
 
 Acrobot-v1:
   n_timesteps: 100_000

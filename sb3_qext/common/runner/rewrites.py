@@ -58,7 +58,7 @@ def rewrite(graph: fx.Graph) -> None:
 
 
 def computed_once(tensor: th.Tensor) -> th.Tensor:
-    """A free view that makes the compiler keep ``tensor``, where it would repeat its formula in each loop that reads it."""
+    """A free view that makes the compiler keep ``tensor``, where it would repeat its formula in each reader's loop."""
     return tensor.as_strided(tensor.shape, tensor.stride())
 
 

@@ -1,0 +1,25 @@
+# SB3's SAC with HER, at the networks, batch and update ratio of our c_learning entries.
+
+FetchReach-v4:
+  n_timesteps: 20000
+  policy: MultiInputPolicy
+  learning_rate: 0.001
+  learning_starts: 1000
+  batch_size: 128
+  gamma: 0.95
+  normalize: true
+  replay_buffer_class: HerReplayBuffer
+  buffer_size: 20000
+  policy_kwargs: dict(net_arch=[64, 64])
+
+PointMaze_UMaze-v3:
+  n_timesteps: 100000
+  policy: MultiInputPolicy
+  learning_rate: 0.001
+  learning_starts: 20000
+  train_freq: 2
+  batch_size: 128
+  gamma: 0.99
+  replay_buffer_class: HerReplayBuffer
+  buffer_size: 100000
+  policy_kwargs: dict(net_arch=[64, 64])
