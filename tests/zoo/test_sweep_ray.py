@@ -14,6 +14,7 @@ import pytest
 ENV_MODULE = """
 import os, pathlib, signal, time
 import gymnasium as gym
+import psutil
 from gymnasium.envs.classic_control import CartPoleEnv
 
 HERE = pathlib.Path(__file__).parent
@@ -25,6 +26,7 @@ class KillsItsWorkerOnce(CartPoleEnv):
         self.n_steps += 1
         if self.n_steps == 15 and not (HERE / "cut_run").exists():
             (HERE / "cut_run").write_text(str(os.getpid()))
+            (HERE / "cut_folder").write_text(psutil.Process().cmdline()[-3])
             os.kill(os.getppid(), signal.SIGKILL)
             time.sleep(600)
         return super().step(action)
@@ -85,7 +87,9 @@ def test_a_run_whose_worker_is_killed_starts_again_and_its_files_come_back(swept
     assert not Path(written_to).is_relative_to(swept.root) and not Path(written_to).exists()
 
 
-def test_the_killed_workers_run_does_not_live_on(swept):
+def test_the_killed_workers_run_leaves_no_process_and_no_files(swept):
+    folder = Path((swept.root / "cut_folder").read_text())
+    assert folder.name.startswith("sb3-qext-") and not folder.parent.exists()
     pid = int((swept.root / "cut_run").read_text())
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 

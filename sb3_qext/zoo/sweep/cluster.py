@@ -4,8 +4,10 @@ import contextlib
 import logging
 import os
 import re
+import shutil
 import sys
 import tempfile
+import uuid
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,7 +65,7 @@ def run_on_ray(
                 raise ValueError(f"--gpus is {gpu_share}, but Ray finds no GPU on this machine.")
             print("The cluster has no GPU now. The runs wait until one joins it.", file=sys.stderr)
         task = ray.remote(num_cpus=1, num_gpus=gpu_share, max_retries=_RETRIES)(_run_and_pack)
-        pending = {task.remote(job, gpu_share > 0): job for job in jobs}
+        pending = {task.remote(job, gpu_share > 0, uuid.uuid4().hex): job for job in jobs}
         while pending:
             for result in ray.wait(list(pending), timeout=1)[0]:
                 job = pending.pop(result)
@@ -75,12 +77,19 @@ def run_on_ray(
                     yield Outcome(job, _unpack(files, Path(workspace) / "results"), error)
 
 
-def _run_and_pack(job: Job, has_gpu: bool) -> tuple[str | None, dict[str, bytes]]:
-    # Ray leaves every GPU visible to a task that has asked for none, and the Zoo would take the first.
-    with contextlib.closing(RunProcess(job, None, {} if has_gpu else {"CUDA_VISIBLE_DEVICES": ""})) as process:
-        _, folder, error = process.outcome()
-        paths = [path for path in folder.rglob("*" if error is None else "*.log") if path.is_file()]
-        return error, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+def _run_and_pack(job: Job, has_gpu: bool, task_name: str) -> tuple[str | None, dict[str, bytes]]:
+    # Ray kills a dead worker's children before they can tidy up. A retry on that machine finds the folder by its name.
+    scratch = Path(tempfile.gettempdir()) / f"sb3-qext-{task_name}"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(mode=0o700)
+    try:
+        # Ray leaves every GPU visible to a task that has asked for none, and the Zoo would take the first.
+        with contextlib.closing(RunProcess(job, scratch, {} if has_gpu else {"CUDA_VISIBLE_DEVICES": ""})) as process:
+            _, folder, error = process.outcome()
+            paths = [path for path in folder.rglob("*" if error is None else "*.log") if path.is_file()]
+            return error, {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _unpack(files: dict[str, bytes], folder: Path) -> Path:

@@ -43,7 +43,7 @@ class RunProcess:
     :param variables: Added to the process's environment
     """
 
-    def __init__(self, job: Job, scratch: Path | None, variables: Mapping[str, str] | None = None) -> None:
+    def __init__(self, job: Job, scratch: Path, variables: Mapping[str, str] | None = None) -> None:
         self.job = job
         self._workspace = Path(tempfile.mkdtemp(prefix="sb3-qext-", dir=scratch)).absolute()
         self.folder = self._workspace / RESULTS
