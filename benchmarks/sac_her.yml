@@ -16,10 +16,9 @@ PointMaze_UMaze-v3:
   n_timesteps: 100000
   policy: MultiInputPolicy
   learning_rate: 0.001
-  learning_starts: 20000
-  train_freq: 2
+  learning_starts: 30000
   batch_size: 128
   gamma: 0.99
   replay_buffer_class: HerReplayBuffer
   buffer_size: 100000
-  policy_kwargs: dict(net_arch=[64, 64])
+  policy_kwargs: dict(net_arch=[64, 64, 64])

@@ -12,26 +12,30 @@ FetchReach-v4:
 PointMaze_UMaze-v3:
   n_timesteps: 100_000
   policy: MultiInputPolicy
-  learning_rate: 3e-4
-  batch_size: 256
-  gamma: 0.99
-  replay_buffer_kwargs:
-    relabel_next: 0.3
-    relabel_future: 0.2
+  learning_rate: lin_1e-3
+  learning_starts: 30_000
+  batch_size: 128
+  tau: 0.01
+  max_ratio: 20
+  noise_type: ornstein-uhlenbeck
+  noise_std: 0.5
   policy_kwargs:
-    net_arch: [256, 256]
+    net_arch: [64, 64, 64]
+    min_log_std: -1
 
 PointMaze_Medium-v3:
   n_timesteps: 300_000
   policy: MultiInputPolicy
-  learning_rate: 3e-4
-  batch_size: 256
-  gamma: 0.99
-  replay_buffer_kwargs:
-    relabel_next: 0.3
-    relabel_future: 0.2
+  learning_rate: lin_1e-3
+  learning_starts: 60_000
+  batch_size: 128
+  tau: 0.01
+  max_ratio: 50
+  noise_type: ornstein-uhlenbeck
+  noise_std: 0.5
   policy_kwargs:
-    net_arch: [256, 256]
+    net_arch: [128, 128, 128]
+    min_log_std: -1
 
 parking-v0:
   n_timesteps: 100_000

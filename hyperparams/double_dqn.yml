@@ -13,35 +13,25 @@ CartPole-v1:
 Acrobot-v1:
   n_timesteps: 100_000
   policy: MlpPolicy
-  learning_rate: 6e-4
   buffer_size: 100_000
-  learning_starts: 1_000
-  batch_size: 64
-  gamma: 0.99
-  train_freq: 4
-  target_update_interval: 250
-  exploration_fraction: 0.12
-  exploration_final_eps: 0.05
+  learning_rate: lin_1e-3
+  n_steps: 5
+  train_freq: 2
   policy_kwargs:
     net_arch: [128, 128]
 
 MountainCar-v0:
-  n_timesteps: 150_000
+  n_timesteps: 120_000
   policy: MlpPolicy
-  learning_rate: 1e-3
-  buffer_size: 100_000
-  learning_starts: 1_000
-  batch_size: 64
-  gamma: 0.98
-  train_freq: 4
-  target_update_interval: 600
+  buffer_size: 120_000
+  learning_rate: lin_2e-3
+  n_steps: 5
+  train_freq: 2
+  loss: mse
+  exploration_final_eps: 0.02
   normalize:
     norm_obs: true
     norm_reward: false
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.07
-  policy_kwargs:
-    net_arch: [128, 128]
 
 LunarLander-v3:
   n_timesteps: 300_000

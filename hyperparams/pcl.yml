@@ -15,9 +15,13 @@ Pendulum-v1:
 MountainCarContinuous-v0:
   n_timesteps: 50_000
   policy: MlpPolicy
-  learning_rate: 1e-3
-  batch_size: 8
-  gamma: 0.99
+  learning_rate: lin_1e-3
+  learning_starts: 0
+  train_freq: 2
+  n_steps: 8
+  batch_size: 16
+  tau: 0.02
+  loss: mse
   exploration_initial_eps: 0
   exploration_final_eps: 0
   noise_type: ornstein-uhlenbeck
@@ -27,6 +31,8 @@ MountainCarContinuous-v0:
     norm_reward: false
   policy_kwargs:
     net_arch: [64, 64]
+    n_action_samples: 32
+    cem_iterations: 2
 
 LunarLanderContinuous-v3:
   n_timesteps: 300_000
@@ -48,21 +54,32 @@ LunarLanderContinuous-v3:
 Reacher-v5:
   n_timesteps: 100_000
   policy: MlpPolicy
-  learning_rate: 1e-3
-  batch_size: 8
-  gamma: 0.95
-  policy_kwargs:
-    net_arch: [128, 128]
+  learning_rate: lin_1e-3
+  gamma: 0.9
+  train_freq: 2
+  n_steps: 4
+  batch_size: 16
+  tau: 0.02
+  loss: mse
+  normalize:
+    norm_obs: true
+    norm_reward: false
 
 Grasping-v0:
   n_timesteps: 100_000
   policy: MultiInputPolicy
-  learning_rate: 5e-4
+  learning_rate: lin_1e-3
   buffer_size: 100_000
-  batch_size: 8
   gamma: 0.9
-  train_freq: 4
-  exploration_fraction: 0.3
+  train_freq: 8
+  n_steps: 8
+  batch_size: 16
+  detach_advantages: true
+  loss: cross_entropy
+  exploration_fraction: 0.5
+  policy_kwargs:
+    features_extractor_kwargs:
+      cnn_output_dim: 128
 
 default:
   n_timesteps: 100_000
