@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib.metadata
+import re
 import statistics
 
 import torch as th
@@ -51,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--match", default="", help="only the rows whose name holds this text")
+    parser.add_argument("--match", default="", help="only the rows whose name matches this regular expression")
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
@@ -61,7 +62,7 @@ def main() -> None:
     for group in arguments.groups or GROUPS:
         print(f"\n| {group} | Ours | Others (our speed over theirs) | Matrix products |\n|---|---|---|---|")
         for row in GROUPS[group]():
-            if arguments.match in row.name:
+            if re.search(arguments.match, row.name):
                 print(report(row, arguments.rounds), flush=True)
 
 

@@ -17,8 +17,9 @@ def tianshou(kind: str, env_name: str, settings: dict[str, Any], n_steps: int) -
         from tianshou.utils.torch_utils import policy_within_training_step, torch_train_mode
 
         is_atari = "NoFrameskip" in env_name
-        env = DummyVectorEnv([lambda: _atari(env_name) if is_atari else gym.make(env_name)])
-        algorithm = _algorithm(kind, env.observation_space[0], env.action_space[0], settings)
+        single = _atari(env_name) if is_atari else gym.make(env_name)
+        env = DummyVectorEnv([lambda: single])
+        algorithm = _algorithm(kind, single.observation_space, single.action_space, settings)
         storage = {"ignore_obs_next": True, "save_only_last_obs": True, "stack_num": 4} if is_atari else {}
         if kind == "C51":
             buffer = VectorReplayBuffer(settings["buffer_size"], 1, **storage)

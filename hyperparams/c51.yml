@@ -33,17 +33,16 @@ MountainCar-v0:
     norm_reward: false
 
 LunarLander-v3:
-  n_timesteps: 300_000
+  n_timesteps: 100_000
   policy: MlpPolicy
-  learning_rate: 6e-4
-  buffer_size: 100_000
-  learning_starts: 1_000
-  batch_size: 64
-  gamma: 0.99
-  train_freq: 4
-  target_update_interval: 250
-  exploration_fraction: 0.12
-  exploration_final_eps: 0.05
+  buffer_size: 50_000
+  learning_rate: lin_1e-3
+  batch_size: 128
+  gamma: 0.997
+  n_steps: 5
+  train_freq: 2
+  target_update_interval: 100
+  exploration_final_eps: 0.1
   policy_kwargs:
     net_arch: [256, 256]
 

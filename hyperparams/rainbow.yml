@@ -30,17 +30,15 @@ MountainCar-v0:
     norm_reward: false
 
 LunarLander-v3:
-  n_timesteps: 300_000
+  n_timesteps: 100_000
   policy: MlpPolicy
-  learning_rate: 6e-4
   buffer_size: 100_000
-  learning_starts: 1_000
-  batch_size: 64
-  gamma: 0.99
-  train_freq: 4
-  target_update_interval: 250
+  learning_rate: lin_2e-3
+  gamma: 0.995
+  n_steps: 5
+  target_update_interval: 100
   policy_kwargs:
-    net_arch: [256, 256]
+    net_arch: [128, 128]
 
 # Hessel et al. 2018. The full buffer takes about 7.1 GB.
 atari:

@@ -52,11 +52,11 @@ def epsilon_greedy(
     if epsilon == 0:
         return greedy(observations)
     count = len(next(iter(observations.values())))
-    explores = rng.random(count) < epsilon
-    n_exploring = np.count_nonzero(explores)
-    if n_exploring == 0:
+    # With few envs, a list is several times as fast as NumPy.
+    exploits = [coin >= epsilon for coin in rng.random(count).tolist()]
+    if all(exploits):
         return greedy(observations)
     actions = policy.actions.random(rng, count, observations.get(ACTION_MASK))
-    if n_exploring < count:
-        actions[~explores] = greedy(observations)[~explores]
+    if any(exploits):
+        actions[exploits] = greedy(observations)[exploits]
     return actions

@@ -12,8 +12,8 @@ class Metrics:
 
     def add(self, values: dict[str, th.Tensor]) -> None:
         """Add one value of each. The first call with a set of names allocates, so it must be eager."""
-        scalars = [value.detach().float() for value in values.values()]
-        row = th.stack([th.ones_like(scalars[0]), *scalars])
+        scalars = list(values.values())
+        row = th.stack([th.ones_like(scalars[0]), *scalars]).detach()
         names = tuple(values)
         if names not in self._sums:
             self._sums[names] = th.zeros_like(row, dtype=th.float64)

@@ -31,6 +31,18 @@ from sb3_qext.common.runner import Draws
 
 Observation = np.ndarray | dict[str, np.ndarray]
 
+_MODELESS = (
+    FlattenExtractor,
+    nn.Conv2d,
+    nn.Flatten,
+    nn.Identity,
+    nn.Linear,
+    nn.ModuleList,
+    nn.ReLU,
+    nn.Sequential,
+    nn.Tanh,
+)
+
 
 class Policy(BasePolicy):
     """
@@ -73,6 +85,7 @@ class Policy(BasePolicy):
         #: The model's generators, or the policy's own once it needs them
         self.generators: Generators | None = None
         self._shapes = {key: space.shape for key, space in subspaces(observation_space).items()}
+        self._has_modes: dict[nn.Module, bool] = {}
         self._build()
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self.optimizer = self.optimizer_class(trained, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
@@ -93,6 +106,11 @@ class Policy(BasePolicy):
     @contextlib.contextmanager
     def learning(self, network: nn.Module) -> Iterator[None]:
         """Dropout and batch statistics follow only the pass that is trained. Every other pass runs in eval mode."""
+        if network not in self._has_modes:
+            self._has_modes[network] = not all(map(_is_modeless, network.modules()))
+        if not self._has_modes[network]:  # switching would cost a tenth of an eager update
+            yield
+            return
         network.train()
         try:
             yield
@@ -211,6 +229,11 @@ class Policy(BasePolicy):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"generators": None}
+
+
+def _is_modeless(module: nn.Module) -> bool:
+    """Whether a module is known to do the same in training and in eval mode."""
+    return type(module) in _MODELESS or type(module).__module__.startswith("sb3_qext.")
 
 
 def frozen_copy(network: nn.Module) -> Any:

@@ -124,7 +124,7 @@ class QLearner(Learner):
             target = td_target(
                 target, batch.discounts, self.q_net.value(self._next_scores(batch.next_observations, draws))
             )
-        return self._regression(self._apply_loss(scores, target), self.q_net.value(scores), target)
+        return self._regression(self._apply_loss(scores, target), self.q_net.value(scores.detach()), target)
 
     def _scores(self, observations: Observations, actions: th.Tensor, draws: Draws) -> th.Tensor:
         """The online network's outputs for stored actions."""

@@ -148,9 +148,9 @@ class DiscreteLearner(QLearner):
         state = self._trained_state(batch.observations, draws)
         scores = network.score(state, batch.actions)
         target = self._target(batch, draws)
-        q, mean = network.value(scores), target.mean
+        q, mean = network.value(scores.detach()), target.mean
         if isinstance(network.head, ScalarHead):
-            return self._regression(self._apply_loss(scores[:, 0], mean), q, mean)
+            return self._regression(self._apply_loss(scores.squeeze(1), mean), q, mean)
         losses, metrics = network.head.loss(scores, state.fractions, target)
         found = self._regression(losses, q, mean)
         return found._replace(errors=losses, metrics=found.metrics | metrics)

@@ -64,8 +64,8 @@ class QNetwork(QFunction):
         return self.value(self.encode(keyed(observations)).raw)
 
     def encode(self, observations: Observations, noise: Noise | None = None) -> Outputs:
-        features = self.trunk(self.features_extractor(self.preprocess(observations)), noise)
-        features, fractions = self.head.embed(features, noise)
+        features = self.features_extractor(self.preprocess(observations))
+        features, fractions = self.head.embed(self.trunk(features, noise), noise)
         raw = _by_action(self.action_stream(features, noise), self.n_actions)
         if self.value_stream is not None:
             raw = combine_dueling(_by_action(self.value_stream(features, noise), 1), raw)
@@ -76,9 +76,7 @@ class QNetwork(QFunction):
         return (values if state.legal is None else values.masked_fill(~state.legal, -th.inf)).argmax(1)
 
     def score(self, state: Outputs, actions: th.Tensor) -> th.Tensor:
-        # Unlike a gather, a masked sum fuses with its neighbours, and its gradient needs no scatter.
-        chosen = actions.view(-1, 1, 1) == th.arange(self.n_actions, device=actions.device)[:, None]
-        return th.where(chosen, state.raw, 0).sum(1)
+        return state.raw.gather(1, actions.view(-1, 1, 1).expand(-1, 1, state.raw.shape[2])).squeeze(1)
 
     def value(self, scores: th.Tensor) -> th.Tensor:
         return self.head.mean(scores)
@@ -86,4 +84,4 @@ class QNetwork(QFunction):
 
 def _by_action(outputs: th.Tensor, n_actions: int) -> th.Tensor:
     """To ``(batch, actions, outputs)``, from a flat row or from an implicit head's ``(batch, fractions, actions)``."""
-    return outputs.transpose(1, 2) if outputs.dim() == 3 else outputs.unflatten(1, (n_actions, -1))
+    return outputs.transpose(1, 2) if outputs.dim() == 3 else outputs.view(outputs.shape[0], n_actions, -1)

@@ -57,6 +57,8 @@ class Batch(NamedTuple):
     @property
     def returns(self) -> th.Tensor:
         """``(batch,)``, the discounted sum of each window's rewards."""
+        if self.rewards.shape[1] == 1:
+            return self.rewards[:, 0]
         return (self.rewards * self.powers[:-1]).sum(1)
 
     def map(self, function: Callable[[th.Tensor], th.Tensor]) -> "Batch":

@@ -289,15 +289,14 @@ class StepBuffer(ReplayBuffer):
 
     def _windows(self, starts: th.Tensor, request: Request, draws: Draws) -> Windows:
         store = self.store
-        # The batch is the last axis until the end, since compiled loops are vectorised along that one.
+        rewards, terminated = store.fields["rewards"].tensor, store.fields["terminated"].tensor
         if request.n_steps == 1:
-            slots = starts[None]
-            valid = th.ones_like(slots, dtype=th.bool)
-        else:
-            offsets, remaining = th.arange(request.n_steps, device=starts.device)[:, None], store.remaining(starts)
-            slots, valid = store.later(starts, th.minimum(offsets, remaining - 1)), offsets < remaining
-        rewards, terminated = store.fields["rewards"].tensor[slots], store.fields["terminated"].tensor[slots]
-        return Windows(slots.T, valid.T, rewards.T, terminated.T)
+            slots = starts.unsqueeze(1)
+            return Windows(slots, th.ones_like(slots, dtype=th.bool), rewards[slots], terminated[slots])
+        # The batch is the last axis until the end, since compiled loops are vectorised along that one.
+        offsets, remaining = th.arange(request.n_steps, device=starts.device)[:, None], store.remaining(starts)
+        slots = store.later(starts, th.minimum(offsets, remaining - 1))
+        return Windows(slots.T, (offsets < remaining).T, rewards[slots].T, terminated[slots].T)
 
     def _observe(self, slots: th.Tensor, successor: bool, windows: Windows) -> Observations:
         return self.store.read(slots, successor)

@@ -12,7 +12,7 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3_qext.common.generators import Generators
 from sb3_qext.common.normalization import Normalizer, read_statistics
 from sb3_qext.common.observations import keyed, subspaces
-from sb3_qext.common.runner import Draws, Scalar, Watch, computed_once
+from sb3_qext.common.runner import Draws, Scalar, Watch, computed_once, is_tracing
 from sb3_qext.replay.batch import Batch, Request
 from sb3_qext.replay.buffer import StepBuffer
 
@@ -74,7 +74,8 @@ class Sampler:
     def batch(self, draws: Draws, staged: Sequence[th.Tensor]) -> Batch:
         """Inside the update, its batch."""
         if self._template is None:
-            return self.draw(draws).map(computed_once)
+            batch = self.draw(draws)
+            return batch.map(computed_once) if is_tracing(batch.slots) else batch
         tensors = iter(staged)
         return self._template.map(lambda _: next(tensors))
 
