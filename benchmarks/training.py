@@ -4,6 +4,7 @@ import functools
 import pkgutil
 import timeit
 from typing import Any
+from unittest import mock
 
 import torch as th
 from torch.utils.flop_counter import FlopCounterMode
@@ -185,7 +186,13 @@ def cost_rows() -> list[Row]:
     switches = {"prioritized_replay": True, "n_steps": 3}
     pacman, long_warm_up = "native:MsPacmanNoFrameskip-v4", ATARI | {"learning_starts": 2_500}
     raw = learner(OURS, pacman, long_warm_up, 320)
+
+    def unchecked() -> Round:
+        mock.patch("sb3_qext.common.collector.check_finite", lambda *_: None).start()
+        return learner(OURS, "CartPole-v1", DEFAULTS, 30_000)()
+
     return [
+        row("Checks for NaN, CartPole, DQN's defaults", "CartPole-v1", DEFAULTS, 30_000, {"none": unchecked}),
         row(
             "Priorities and 3 steps, 1M stored",
             "CartPole-v1",

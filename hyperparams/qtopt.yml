@@ -22,7 +22,7 @@ MountainCarContinuous-v0:
   exploration_initial_eps: 0
   exploration_final_eps: 0
   noise_type: ornstein-uhlenbeck
-  noise_std: 0.5
+  noise_std: 1.0
   normalize:
     norm_obs: true
     norm_reward: false

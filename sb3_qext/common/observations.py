@@ -17,6 +17,9 @@ WHOLE = ""
 #: Legal actions travel with the observation, so they reach every successor that it reaches
 ACTION_MASK = "<action mask>"
 
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FEW = 16
+
 
 def keyed(observation: T | dict[str, T]) -> dict[str, T]:
     """From SB3's form to ours."""
@@ -50,9 +53,18 @@ def to_tensors(observation: Arrays, device: th.device) -> Observations:
     return tensors
 
 
+def non_finite(array: np.ndarray) -> np.ndarray:
+    """Where a value is NaN, or infinite in the float32 that networks and rewards use."""
+    return ~(np.abs(array) <= np.float32(_FLOAT32_MAX))
+
+
 def all_finite(array: np.ndarray) -> bool:
-    """Whether there is no NaN and no infinity. It runs at each step, and a dot product is the cheapest screen."""
-    return array.dtype.kind != "f" or math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+    """Whether no value is :func:`non_finite`. It runs at each step, so the cheapest screen for the size comes first."""
+    if array.size <= _FEW:
+        screen = math.hypot(*array.ravel().tolist())
+    else:
+        screen = float(np.vdot(array, array)) if array.dtype.kind == "f" else 0
+    return screen <= _FLOAT32_MAX or not non_finite(array).any()
 
 
 class Preprocessor:

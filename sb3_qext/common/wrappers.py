@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_qext.common.normalization import observation_moments
-from sb3_qext.common.observations import WHOLE, Arrays, all_finite, image_keys, keyed, subspaces
+from sb3_qext.common.observations import WHOLE, Arrays, all_finite, image_keys, keyed, non_finite, subspaces
 
 
 class BadStepError(ValueError):
@@ -78,7 +78,7 @@ def check_finite(values: Arrays, what: str, env: int | None = None) -> None:
     """
     for key, array in values.items():
         if not all_finite(array):
-            culprit = int(np.argwhere(~np.isfinite(array))[0, 0]) if env is None else env
+            culprit = int(np.argwhere(non_finite(array))[0, 0]) if env is None else env
             raise BadStepError(culprit, f"a non-finite {what}" + (f" under {key!r}" if key else ""))
 
 

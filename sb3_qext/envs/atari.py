@@ -23,7 +23,7 @@ def _atari_spec(env_id: str) -> EnvSpec:
     try:
         import ale_py  # noqa: F401 (registers the games)
     except ImportError as error:
-        raise ImportError("AtariVecEnv needs ale_py: run `pip install 'sb3-qext[atari]'`.") from error
+        raise ImportError("AtariVecEnv needs ale_py: run `pip install '.[atari]'` in the checkout.") from error
 
     advice = "Pass an id such as 'PongNoFrameskip-v4' or 'ALE/Pong-v5'."
     try:

@@ -248,5 +248,5 @@ def test_a_bad_setting_is_refused_by_name(kwargs):
 
 def test_a_missing_ale_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
-    with pytest.raises(ImportError, match=r"sb3-qext\[atari\]"):
+    with pytest.raises(ImportError, match=r"\[atari\]"):
         AtariVecEnv(BREAKOUT)

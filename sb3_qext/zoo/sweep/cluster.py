@@ -38,7 +38,7 @@ def connected(address: str, n_cpus: int | None = None) -> Iterator[Any]:
     try:
         import ray
     except ImportError as error:
-        raise ValueError("--ray needs Ray. Install it with: pip install 'sb3-qext[cluster]'") from error
+        raise ValueError("--ray needs Ray. Run `pip install '.[cluster]'` in the checkout.") from error
 
     with contextlib.ExitStack() as stack:
         options: dict[str, Any] = {}
