@@ -150,7 +150,7 @@ def test_vec_normalize_learns_from_a_dataset_that_is_stored_raw(training):
 def test_a_minari_dataset_trains_an_agent(tmp_path, monkeypatch):
     minari = pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    env = minari.DataCollector(gym.make("CartPole-v1", max_episode_steps=12), record_infos=True)
+    env = minari.DataCollector(gym.make("CartPole-v1", max_episode_steps=12))
     for seed in range(3):
         env.reset(seed=seed)
         while not any(env.step(env.unwrapped.np_random.integers(2) if seed else 0)[2:4]):
@@ -161,5 +161,5 @@ def test_a_minari_dataset_trains_an_agent(tmp_path, monkeypatch):
     model.load_dataset(dataset)
     batch = draw(model.replay_buffer)
     assert np.array_equal(batch.next_observations[""], np.concatenate([each.observations[1:] for each in dataset]))
-    assert np.array_equal(batch.terminated, np.concatenate([each.terminations & ~each.truncations for each in dataset]))
+    assert np.array_equal(batch.terminated, np.concatenate([each.terminations for each in dataset]))
     assert model.learn_offline(2)._n_updates == 2
