@@ -50,7 +50,7 @@ class GuardedStep:
         parameters = [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
         found = th.autograd.grad(loss, parameters, allow_unused=True)
         gradients = {p: gradient for p, gradient in zip(parameters, found, strict=True) if gradient is not None}
-        norm = th.linalg.vector_norm(th.stack(th._foreach_norm(list(gradients.values()))))
+        norm = _joint_norm(list(gradients.values()))
 
         # Every update before the first failure is sound, so counting them names it.
         self._sound.logical_and_((loss + norm).abs() < math.inf)
@@ -140,3 +140,9 @@ class GuardedStep:
         finally:
             for group, own in zip(groups, before, strict=True):
                 group.update(own)
+
+
+def _joint_norm(tensors: list[th.Tensor]) -> th.Tensor:
+    # The batched operator is faster eagerly, but the compiler cannot fuse it.
+    norms = [th.linalg.vector_norm(each) for each in tensors] if is_tracing(tensors[0]) else th._foreach_norm(tensors)
+    return th.linalg.vector_norm(th.stack(norms))
