@@ -16,6 +16,8 @@ _ONEDNN_MIN_SIDE = 16
 # A product with a side this narrow is faster as a loop that fuses with its neighbours than as a library call.
 _FUSED_MAX_SIDE = 8
 _FUSED_MAX_WORK = 4_000_000
+# A few rows times a wide matrix, as in acting, gain only while the matrix is small.
+_FEW_ROWS_MAX_WORK = 8_192
 
 _aten = th.ops.aten
 _GATHERS = (_aten.index.Tensor, _aten.index_select.default, _aten.gather.default)
@@ -40,7 +42,8 @@ def rewrite(graph: fx.Graph) -> None:
         if node.target in (_aten.mm.default, _aten.addmm.default) and not node.kwargs:
             *bias, left, right = (_value(argument) for argument in node.args)
             narrowest, work = min(*left.shape, *right.shape), left.numel() * right.shape[1]
-            if narrowest <= _FUSED_MAX_SIDE and work <= _FUSED_MAX_WORK:
+            limit = _FUSED_MAX_WORK if min(right.shape) <= _FUSED_MAX_SIDE else _FEW_ROWS_MAX_WORK
+            if narrowest <= _FUSED_MAX_SIDE and work <= limit:
                 _replace(node, _product_as_loop)
             elif (
                 onednn_wins
