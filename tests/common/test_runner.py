@@ -1,5 +1,8 @@
 import io
+import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -130,12 +133,17 @@ def test_hooks_fire_at_every_call():
     assert len(seen) == 3
 
 
-def test_no_compiler_means_eager(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "no-such-compiler"))
-    monkeypatch.setattr("torch._inductor.config.force_disable_caches", True)
-    runner = make_runner(lambda draws, x: (x.sin() + 41,), mode="compiled")
-    with pytest.warns(EagerFallbackWarning, match="compiler"):
-        assert [runner(th.zeros(1))[0].item() for _ in range(3)] == [41] * 3
+def test_no_compiler_means_eager(tmp_path):
+    # In a process of its own, since torch remembers what it has found out about the compiler.
+    program = (
+        "from sb3_qext import DoubleDQN\n"
+        "model = DoubleDQN('MlpPolicy', 'CartPole-v1', learning_starts=0, compile_update=True).learn(20)\n"
+        "print(model._n_updates, model.is_compiled)"
+    )
+    environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert result.stdout.split() == ["5", "False"]
+    assert result.stderr.count("EagerFallbackWarning: Running without compilation") == 1
 
 
 @pytest.mark.parametrize(
