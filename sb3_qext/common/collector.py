@@ -199,7 +199,10 @@ class Collector(Agent):
         if self._actor is None or not self._actor.fits(observations):
             self._actor = ActionRunner(self.policy, observations, self._generators.draws("training"), False)
         self._actor.runner.mode = self._mode
-        return self._actor(observations)
+        actions = self._actor(observations)
+        if self._actor.runner.failed:  # the update would fail to compile too, and warn again
+            self._mode = "eager"
+        return actions
 
     def _store_transition(
         self,

@@ -96,6 +96,7 @@ class Trainer(Persistent):
         rate = self.lr_schedule(max(self._current_progress_remaining, 0.0))  # a rollout may overshoot the run's end
         self._step.set_learning_rate(rate)
         self._refresh(update.sampler)
+        update.runner.mode = self._mode
         with FlushedDenormals():
             for _ in range(gradient_steps):
                 if self._n_updates % _REVIEW_INTERVAL == 0:
@@ -105,6 +106,8 @@ class Trainer(Persistent):
                 if self._n_updates % _DIVERGENCE_CHECK_INTERVAL == 0:
                     self._step.raise_if_diverged()
                 self._signals.check()
+        if update.runner.failed:  # it has warned, which acting need not do again
+            self._mode = "eager"
         if not self._in_loop and hasattr(self, "_logger"):
             self._record_training(diagnostics=False)
 
@@ -188,7 +191,6 @@ class Trainer(Persistent):
         if self._mode != "eager" and not self._step.traceable:
             EagerFallbackWarning.issue(f"the optimiser {type(optimizer).__name__} is not known to trace")
             self._mode = "eager"
-        update.runner.mode = self._mode
         return update
 
     def _normalizing_env(self) -> VecNormalize | None:

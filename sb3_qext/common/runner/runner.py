@@ -56,13 +56,13 @@ class Runner:
         self._draws = draws
         self._watch = watch
         self._built: Mode = "eager"
-        self._failed = False
+        self.failed = False
         self._call: TensorFunction = self._eager
 
     @property
     def is_compiled(self) -> bool:
         """Whether calls go through the compiler's code."""
-        return self._built != "eager" and not self._failed
+        return self._built != "eager" and not self.failed
 
     def __call__(self, *arguments: th.Tensor) -> Sequence[th.Tensor]:
         if not self.has_run:
@@ -73,7 +73,7 @@ class Runner:
         self._draws.refill()
         if self.mode != self._built:
             self._built = self.mode
-            self._call = self._eager if self.mode == "eager" or self._failed else self._build(arguments)
+            self._call = self._eager if self.mode == "eager" or self.failed else self._build(arguments)
         return self._call(*arguments)
 
     def _eager(self, *arguments: th.Tensor) -> Sequence[th.Tensor]:
@@ -85,7 +85,7 @@ class Runner:
         try:
             compiled, captured = self._compile(arguments)
         except Exception as error:  # no C++ compiler, or a user's code that does not trace
-            self._failed = True
+            self.failed = True
             EagerFallbackWarning.issue(error)
             return self._eager
 
