@@ -104,7 +104,7 @@ class GuardedStep:
         )
 
     def _fused_step(self, gradients: _Gradients, excess: th.Tensor) -> None:
-        """The same step by Adam's fused kernel. Called through ``step``, it would take four times as long."""
+        """The same step by Adam's fused kernel. Going through ``step`` would add its Python overhead."""
         (group,), states = self.optimizer.param_groups, [self.optimizer.state[parameter] for parameter in gradients]
         for state in states if excess.is_cuda else ():
             state["step"] = state["step"].to(excess.device)  # Adam starts it, and loads it, on the CPU
