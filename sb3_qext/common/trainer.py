@@ -166,7 +166,8 @@ class Trainer(Persistent):
         if self._mode != "eager" and self._n_recaptures > _MAX_RECAPTURES:
             EagerFallbackWarning.issue("a setting or a module's attribute that the update uses keeps changing")
             self._mode = "eager"
-        self._actor = None
+        if update is not None or (self._actor is not None and self._actor.watch.changed()):
+            self._actor = None
         self._update = self._new_update(batch_size)
         return self._update
 

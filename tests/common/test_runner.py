@@ -61,12 +61,6 @@ def test_tracing_changes_no_tensor():
     assert (count.item(), average.sum().item(), other.sum().item()) == (1, 2, 6)
 
 
-def test_large_products_keep_their_values_wherever_they_are_routed():
-    layer, x = nn.Linear(256, 256).requires_grad_(False), th.randn(64, 256)
-    graph, captured = trace(lambda x: (layer(x).T @ x,), (x,))
-    th.testing.assert_close(graph(x, *captured)[0], layer(x).T @ x, rtol=1e-4, atol=1e-4)
-
-
 class Counts(nn.Module):
     calls = 0
 

@@ -1,91 +1,79 @@
-"""
-Rewrites of a traced CPU graph that keep its values and save time.
+"""Rewrites of a traced CPU graph that keep its values and save time."""
 
-Each depends on shapes and on the kind of processor, never on a timing, so a seed still fixes the result.
-"""
-
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch as th
 from torch import fx
 
-# Multiply-adds from which oneDNN's kernel repays its 10 µs of overhead, and the narrowest side that gains
-_ONEDNN_MIN_WORK = 1_500_000
-_ONEDNN_MIN_SIDE = 16
-# A product with a side this narrow is faster as a loop that fuses with its neighbours than as a library call.
-_FUSED_MAX_SIDE = 8
-_FUSED_MAX_WORK = 4_000_000
-# A few rows times a wide matrix, as in acting, gain only while the matrix is small.
-_FEW_ROWS_MAX_WORK = 8_192
+from sb3_qext.common.runner import kernels
 
 _aten = th.ops.aten
 _GATHERS = (_aten.index.Tensor, _aten.index_select.default, _aten.gather.default)
-# Inductor lowers oneDNN's own operator only for frozen weights, so it goes by another name.
-_library = th.library.Library("sb3_qext", "DEF")
-_library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-_library.impl("linear", lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
-_library.impl(
-    "linear", lambda x, weight, bias: th.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], ""), "CPU"
-)
 
 
 def rewrite(graph: fx.Graph) -> None:
     """Apply them all, in place."""
-    processor = th.cpu.get_capabilities()
-    # MKL keeps to AVX2 on AMD processors, so there oneDNN's AVX-512 kernels are twice as fast.
-    onednn_wins = "AMD" in processor["cpu_name"] and processor.get("avx512_f") and th.backends.mkldnn.is_available()
     for node in list(graph.nodes):
-        value = node.meta.get("val")
-        if not (isinstance(value, th.Tensor) and value.is_cpu):
+        value = _value(node)
+        if value is None or not value.is_cpu or node.op != "call_function":
             continue
         if node.target in (_aten.mm.default, _aten.addmm.default) and not node.kwargs:
-            *bias, left, right = (_value(argument) for argument in node.args)
-            narrowest, work = min(*left.shape, *right.shape), left.numel() * right.shape[1]
-            limit = _FUSED_MAX_WORK if min(right.shape) <= _FUSED_MAX_SIDE else _FEW_ROWS_MAX_WORK
-            if narrowest <= _FUSED_MAX_SIDE and work <= limit:
-                _replace(node, _product_as_loop)
-            elif (
-                onednn_wins
-                and value.dtype == th.float32
-                and narrowest >= _ONEDNN_MIN_SIDE
-                and work >= _ONEDNN_MIN_WORK
-                and all(vector.shape == right.shape[1:] for vector in bias)
-            ):
-                _replace(node, _product_by_onednn)
-        elif _must_not_fuse(node):
-            with graph.inserting_after(node):
-                kept = graph.call_function(computed_once, (node,))
-            kept.meta["val"] = value
-            node.replace_all_uses_with(kept, lambda user: user is not kept)  # noqa: B023
+            *bias, left, right = node.args
+            node.target, node.args = kernels.product, (left, right, *bias)
+        elif node.target is _aten.relu.default and _only_feeds(product := node.prev, node, kernels.product):
+            node.target, node.args, node.kwargs = kernels.product, product.args, {"relu": True}
+            graph.erase_node(product)
+        elif node.target is _aten.div.Tensor and value.dtype == th.float32 and _divides_many_by_one(node):
+            node.target = kernels.quotient
+        elif node.target is _aten.linalg_vector_norm.default and _is_whole_norm(node):
+            node.target, node.args = kernels.matrix_norm, node.args[:1]
+        elif node.target is _aten.clone.default and node.kwargs.get("memory_format") == th.channels_last:
+            _change_layout_early(node)
+        # Fused, the clipping factor and Adam's bias correction are recomputed for every vector of weights.
+        is_broadcast = not value.dim() and not all(_has_axes(user, 0) for user in node.users)
+        # Fused with the change to channels-last, a gather of frames goes byte by byte, and takes 30 times as long.
+        if is_broadcast or (value.dim() >= 4 and node.target in _GATHERS):
+            _apply(kernels.computed_once, node)
 
 
-def computed_once(tensor: th.Tensor) -> th.Tensor:
-    """A free view that makes the compiler keep ``tensor``, where it would repeat its formula in each reader's loop."""
-    return tensor.as_strided(tensor.shape, tensor.stride())
+def _change_layout_early(clone: fx.Node) -> None:
+    """For a stack of four frames, do it before the bytes become floats."""
+    node = clone
+    while _only_feeds(source := node.all_input_nodes[0], node, _aten.div.Tensor, _aten._to_copy.default):
+        node = source
+    frames = _value(source)
+    if frames is not None and frames.dtype == th.uint8 and frames.shape[1] == 4 and sys.byteorder == "little":
+        with clone.graph.inserting_before(node):
+            node.replace_input_with(source, clone.graph.call_function(kernels.channels_last, (source,)))
 
 
-def _value(argument: Any) -> th.Tensor:
-    return argument.meta["val"]
+def _apply(function: Callable[[th.Tensor], th.Tensor], node: fx.Node) -> None:
+    """Put ``function`` between a node and all its readers."""
+    with node.graph.inserting_after(node):
+        result = node.graph.call_function(function, (node,))
+    result.meta["val"] = node.meta["val"]
+    node.replace_all_uses_with(result, lambda user: user is not result)
 
 
-def _replace(node: fx.Node, product: Callable[..., th.Tensor]) -> None:
-    *bias, left, right = node.args
-    node.target, node.args = product, (left, right, *(bias or [None]))
+def _only_feeds(source: fx.Node, reader: fx.Node, *targets: object) -> bool:
+    """Whether ``source`` is one of these operators, and has no other reader."""
+    return source.target in targets and list(source.users) == [reader] and "relu" not in source.kwargs
 
 
-def _product_as_loop(left: th.Tensor, right: th.Tensor, bias: th.Tensor | None) -> th.Tensor:
-    product = (left[:, :, None] * right).sum(1)
-    return (product if bias is None else product + bias).contiguous()
+def _divides_many_by_one(node: fx.Node) -> bool:
+    return _has_axes(node.args[1], 0) and not _has_axes(node, 0)
 
 
-def _product_by_onednn(left: th.Tensor, right: th.Tensor, bias: th.Tensor | None) -> th.Tensor:
-    return th.ops.sb3_qext.linear(left.contiguous(), right.T, bias)
+def _is_whole_norm(node: fx.Node) -> bool:
+    return _has_axes(node.args[0], 2) and node.args[1:] in ((), (2,)) and not node.kwargs
 
 
-def _must_not_fuse(node: fx.Node) -> bool:
-    value = _value(node)
-    # Fused, Adam's bias correction is recomputed for every vector of weights.
-    is_scalar_power = value.dim() == 0 and node.target is _aten.pow.Scalar
-    # Fused with the change to channels-last, a gather of frames goes byte by byte, and takes 30 times as long.
-    return is_scalar_power or (value.dim() >= 4 and node.target in _GATHERS)
+def _has_axes(argument: Any, count: int) -> bool:
+    return (value := _value(argument)) is not None and value.dim() == count
+
+
+def _value(argument: Any) -> th.Tensor | None:
+    value = argument.meta.get("val") if isinstance(argument, fx.Node) else None
+    return value if isinstance(value, th.Tensor) else None

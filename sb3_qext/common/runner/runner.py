@@ -7,10 +7,12 @@ from typing import Literal
 import torch as th
 
 from sb3_qext.common.runner.draws import Draws
-from sb3_qext.common.runner.tracing import TensorFunction, compile_graph, trace
+from sb3_qext.common.runner.tracing import TensorFunction, trace
 from sb3_qext.common.runner.watch import Watch
 
 Mode = Literal["eager", "compiled", "cuda_graph"]
+
+_LARGE_BLOCK = 30 << 20
 
 
 class EagerFallbackWarning(UserWarning):
@@ -66,6 +68,8 @@ class Runner:
 
     def __call__(self, *arguments: th.Tensor) -> Sequence[th.Tensor]:
         if not self.has_run:
+            # Once glibc has freed so large a block it keeps smaller ones, which saves their page faults in each call.
+            th.empty(_LARGE_BLOCK, dtype=th.uint8)
             results = self._eager(*arguments)
             self._draws.fix()
             self.has_run = True
@@ -83,18 +87,16 @@ class Runner:
 
     def _build(self, arguments: Sequence[th.Tensor]) -> TensorFunction:
         try:
-            compiled, captured = self._compile(arguments)
+            call = self._compile(arguments)
         except Exception as error:  # no C++ compiler, or a user's code that does not trace
             self.failed = True
             EagerFallbackWarning.issue(error)
             return self._eager
-
-        def call(*inputs: th.Tensor) -> Sequence[th.Tensor]:
-            return compiled(*inputs, *captured)
-
         return _CudaGraph(call) if self.mode == "cuda_graph" else call
 
-    def _compile(self, arguments: Sequence[th.Tensor]) -> tuple[TensorFunction, list[th.Tensor]]:
+    def _compile(self, arguments: Sequence[th.Tensor]) -> TensorFunction:
+        from sb3_qext.common.runner.compiler import compile_graph
+
         if self._watch.has_hooks:
             raise RuntimeError("a module of the network has a hook")
         if self._watch.changed():
@@ -106,7 +108,8 @@ class Runner:
                 self._watch.restore()
         if stateful:
             raise RuntimeError("a module of the network changes its own attributes")
-        return compile_graph(graph, [*arguments, *captured]), captured
+        compiled = compile_graph(graph, [*arguments, *captured])
+        return lambda *inputs: compiled([*inputs, *captured])
 
 
 class _CudaGraph:

@@ -1,4 +1,4 @@
-"""Turns a closure over tensors into one compiled graph. All use of torch's compiler is here."""
+"""Turns a closure over tensors into one graph, whose inputs include the tensors that it closed over."""
 
 import pickle
 import random
@@ -91,14 +91,6 @@ def trace(function: TensorFunction, arguments: Sequence[th.Tensor]) -> tuple[fx.
     rewrite(graph)
     captured = _lift_captured_tensors(traced)
     return fx.GraphModule({}, graph), captured
-
-
-def compile_graph(graph: fx.GraphModule, inputs: list[th.Tensor]) -> TensorFunction:
-    """Compile with Inductor. The result checks nothing, so it must get tensors laid out as ``inputs`` are."""
-    options = {"cpp_wrapper": inputs[0].is_cpu, "size_asserts": False, "compile_threads": 1, "fallback_random": True}
-    with warnings.catch_warnings(), th.no_grad():
-        warnings.simplefilter("ignore")
-        return th._inductor.compile(graph, inputs, options)  # type: ignore[arg-type]
 
 
 def _lift_captured_tensors(traced: fx.GraphModule) -> list[th.Tensor]:

@@ -1,0 +1,66 @@
+"""Compiles a traced graph with Inductor. Importing this takes a second, so it waits until there is a graph."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch as th
+from torch import fx
+from torch._guards import TracingContext, tracing
+from torch._inductor import ir, lowering, mkldnn_ir
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from sb3_qext.common.runner.kernels import LINEAR
+
+_OPTIONS = {
+    "size_asserts": False,
+    "compile_threads": 1,
+    "fallback_random": True,
+    # The trial builds for each instruction set take four seconds. Without them, the real build fails just as well.
+    "cpp.vec_isa_ok": True,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
+
+
+def compile_graph(graph: fx.GraphModule, inputs: list[th.Tensor]) -> Callable[[list[th.Tensor]], Sequence[th.Tensor]]:
+    """The result takes a list, which it empties. It checks nothing, so it must get tensors laid out as ``inputs``."""
+    signature, bare = _signature(graph), []
+
+    def inner_compile(lowered: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        same = _signature(lowered) == signature  # it differs if inputs that are written to share memory
+        code: Any = compile_fx_inner(lowered, *args, **kwargs)
+        if same:
+            bare.append(code.current_callable)
+        return code
+
+    with (
+        warnings.catch_warnings(),
+        th.no_grad(),
+        tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True))),  # or nothing is cached
+        th._functorch.config.patch(enable_autograd_cache=False),  # a hit would skip inner_compile
+    ):
+        warnings.simplefilter("ignore")
+        options = _OPTIONS | {"cpp_wrapper": inputs[0].is_cpu}
+        wrapped: Any = compile_fx(graph, inputs, inner_compile, options, ignore_shape_env=True)
+    # Torch's wrappers around the generated code take longer than a small network does.
+    return bare[0] if bare else lambda tensors: wrapped(*tensors)
+
+
+def _signature(graph: fx.GraphModule) -> tuple[int, int]:
+    """The number of inputs and of outputs."""
+    results: Any = graph.graph.output_node().args[0]
+    return len(graph.graph.find_nodes(op="placeholder")), len(results)
+
+
+@lowering.register_lowering(LINEAR, type_promotion_kind=None)
+def _call_onednn(x: Any, weight: Any, bias: Any, activation: str) -> Any:
+    """A call from C++. Inductor's own lowering takes only frozen weights, and would copy transposed ones."""
+    kernel = mkldnn_ir.LinearUnary
+    x, weight = kernel.require_contiguous(kernel.realize_input(x)), kernel.realize_input(weight)
+    weight.freeze_layout()
+    biases, no_bias = ([], [None]) if bias is None else ([kernel.require_contiguous(kernel.realize_input(bias))], [])
+    layout = ir.FixedLayout(x.get_device(), x.get_dtype(), [x.get_size()[0], weight.get_size()[0]])
+    call = kernel(layout, [x, weight, *biases], [*no_bias, activation, [-1], ""])
+    return ir.TensorBox.create(mkldnn_ir._create_output_node(call))

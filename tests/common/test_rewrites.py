@@ -1,0 +1,101 @@
+"""Rewritten graphs keep their values: as they are for many shapes, and through the compiler for each route."""
+
+import pytest
+import torch as th
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._dynamo.utils import counters
+
+from sb3_qext.common.runner import computed_once, kernels
+from sb3_qext.common.runner.compiler import compile_graph
+from sb3_qext.common.runner.tracing import trace
+
+SIDES = st.sampled_from([1, 3, 8, 9, 40, 130])
+
+
+def compiled(function, *arguments):
+    graph, captured = trace(function, arguments)
+    return compile_graph(graph, [*arguments, *captured])([*arguments, *captured])
+
+
+def whole_numbers(*shape, transposed=False):
+    """Their products and sums are exact in any order."""
+    generator = th.Generator().manual_seed(sum(shape))
+    if transposed:
+        return th.randint(-4, 5, shape[::-1], generator=generator).float().T
+    return th.randint(-4, 5, shape, generator=generator).float()
+
+
+@given(SIDES, SIDES, SIDES, st.booleans(), st.booleans(), st.booleans(), st.booleans())
+def test_every_route_of_a_product_gives_its_value_and_layout(m, k, n, left_t, right_t, has_bias, relu):
+    left, right = whole_numbers(m, k, transposed=left_t), whole_numbers(k, n, transposed=right_t)
+    bias = whole_numbers(n) if has_bias else None
+    expected = left @ right + (bias if has_bias else 0)
+    result = kernels.product(left, right, bias, relu)
+    assert th.equal(result, expected.relu() if relu else expected)
+    assert result.is_contiguous()
+
+
+def test_compiled_products_are_exact_on_whole_numbers():
+    first, second, third = whole_numbers(130, 3), whole_numbers(130, 130), whole_numbers(2, 130)
+    bias = whole_numbers(130)
+
+    def function(x):
+        narrow = th.addmm(bias, x, first.T).relu()
+        wide = th.addmm(bias, narrow, second.T).relu()
+        also_read_raw = narrow @ second
+        small = narrow[:20] @ second[:, :20]
+        return narrow, wide, wide @ third.T, narrow.T @ x, x.T @ narrow, also_read_raw.relu(), also_read_raw, small
+
+    x = whole_numbers(64, 3)
+    for result, expected in zip(compiled(function, x), function(x), strict=True):
+        assert th.equal(result, expected)
+
+
+def test_a_scalar_taken_from_a_vector_keeps_its_place():
+    def function(gamma, x):
+        powers = gamma ** th.arange(4)
+        return x * powers[1], x / powers[2], computed_once(powers[2:]) + 0, th.linalg.vector_norm(x.expand(5_000, 2))
+
+    *results, norm = compiled(function, th.tensor(0.5), th.tensor([3.0, 4.0]))
+    assert [result.tolist() for result in results] == [[1.5, 2], [12, 16], [0.25, 0.125]]
+    assert norm.item() == pytest.approx(5 * 5_000**0.5)
+
+
+def test_stacks_of_bytes_keep_their_values_and_other_readers_their_layout():
+    def function(frames):
+        shared = frames.float()
+        last = th.channels_last
+        return (
+            (frames.float() / 2).contiguous(memory_format=last),
+            shared.contiguous(memory_format=last),
+            shared.view(-1),
+        )
+
+    frames = th.arange(2 * 4 * 5 * 7).mul(37).to(th.uint8).view(2, 4, 5, 7)
+    assert [node.target for node in trace(function, (frames,))[0].graph.nodes].count(kernels.channels_last) == 1
+    for result, expected in zip(compiled(function, frames), function(frames), strict=True):
+        th.testing.assert_close(result, expected, rtol=0, atol=0, check_stride=True)
+
+
+def test_written_tensors_may_share_memory():
+    whole = th.zeros(4)
+    part = whole[2:]
+
+    def function(x):
+        whole.add_(x)
+        part.add_(x)
+        return (whole.sum(),)
+
+    assert compiled(function, th.ones(()))[0].item() == 6
+    assert whole.tolist() == [1, 1, 2, 2]
+
+
+def test_a_graph_is_compiled_only_once():
+    def function(x):
+        return (x * 3,)
+
+    compiled(function, th.ones(5))
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    assert compiled(function, th.arange(5.0))[0].tolist() == [0, 3, 6, 9, 12]
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
