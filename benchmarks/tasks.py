@@ -27,7 +27,7 @@ def make_env(name: str, n_envs: int = 1) -> VecEnv:
     return make_vec_env(name, n_envs, seed=0)
 
 
-def policy_for(env: VecEnv) -> str:
+def policy_for(env: VecEnv | gym.Env) -> str:
     """The name of the policy that suits ``env``."""
     if isinstance(env.observation_space, gym.spaces.Dict):
         return "MultiInputPolicy"

@@ -6,6 +6,7 @@ import timeit
 from typing import Any
 from unittest import mock
 
+import gymnasium as gym
 import torch as th
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -34,15 +35,17 @@ ATARI = dqn(None, 0.01, buffer_size=10_000, target_update_interval=1_000)
 MEDIUM = dqn([128, 128], batch_size=64, buffer_size=100_000, target_update_interval=500)
 CONTINUOUS = {"learning_starts": 400, "batch_size": 256, "tau": 0.005, "policy_kwargs": {"net_arch": [256, 256]}}
 PONG = "PongNoFrameskip-v4"
+# One of these is passed as users pass it, and each library wraps it in its own way.
+_GIVEN_BARE = ("CartPole-v1", "Acrobot-v1", "LunarLander-v3", "Pendulum-v1")
 
 
 def build(agent: str, env_name: str, settings: dict[str, Any], n_envs: int = 1, stored: int = 0) -> Any:
     """A model of any library with SB3's interface, past its warm-up."""
-    env = make_env(env_name, n_envs)
+    env = gym.make(env_name) if n_envs == 1 and env_name in _GIVEN_BARE else make_env(env_name, n_envs)
     extra = {"compile_update": True} if agent.startswith("sb3_qext") else {}
     model = pkgutil.resolve_name(agent)(policy_for(env), env, seed=0, **extra | settings)
     if stored:
-        fill(model.replay_buffer, env, stored)
+        fill(model.replay_buffer, model.env, stored)
     return model.learn(settings["learning_starts"] + 3 * max(settings.get("train_freq", 1) * n_envs, 20))
 
 

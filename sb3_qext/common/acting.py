@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch as th
 
-from sb3_qext.common.observations import ACTION_MASK, Arrays, to_tensors
+from sb3_qext.common.observations import ACTION_MASK, Arrays
 from sb3_qext.common.policy import Policy
 from sb3_qext.common.runner import Draws, Runner, Watch
 
@@ -25,20 +25,23 @@ class ActionRunner:
 
         self.watch = Watch(policy.acting_network)
         self.runner = Runner(act, draws, self.watch)
-        self._device = draws.device
-        self._form = self._form_of(example)
+        self._arrays = {key: np.empty(array.shape, array.dtype) for key, array in example.items()}
+        self._tensors = list(map(th.from_numpy, self._arrays.values()))
+        self._device = None if draws.device.type == "cpu" else draws.device
 
     def fits(self, observations: Arrays) -> bool:
         """Whether these have the keys, shapes and types that the runner was made for."""
-        return self._form_of(observations) == self._form
+        for key, array in observations.items():
+            if (own := self._arrays.get(key)) is None or own.shape != array.shape or own.dtype != array.dtype:
+                return False
+        return len(observations) == len(self._arrays)
 
     def __call__(self, observations: Arrays) -> np.ndarray:
-        (actions,) = self.runner(*to_tensors(observations, self._device).values())
-        return (actions if actions.is_cpu else actions.cpu()).numpy()
-
-    @staticmethod
-    def _form_of(observations: Arrays) -> list[tuple[object, ...]]:
-        return [(key, array.shape, array.dtype) for key, array in observations.items()]
+        for key, array in observations.items():
+            self._arrays[key][...] = array
+        if self._device is None:
+            return self.runner(*self._tensors)[0].numpy()
+        return self.runner(*(tensor.to(self._device) for tensor in self._tensors))[0].cpu().numpy()
 
 
 def epsilon_greedy(

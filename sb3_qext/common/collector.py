@@ -11,6 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_qext.common.acting import ActionRunner, epsilon_greedy
@@ -26,6 +27,7 @@ from sb3_qext.common.normalization import (
 )
 from sb3_qext.common.observations import ACTION_MASK, WHOLE, Arrays, keyed, unkeyed
 from sb3_qext.common.runner import Mode
+from sb3_qext.common.vec_env import LeanVecEnv
 from sb3_qext.common.wrappers import (
     BadStepError,
     RawTap,
@@ -67,6 +69,13 @@ class Collector(Agent):
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_generators", "_mode", "_actor", "_masks", "_tap", "_legal"]
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        if not isinstance(env, VecEnv):  # SB3 has just made a DummyVecEnv, and offers no choice of class
+            wrapped.unwrapped.__class__ = LeanVecEnv
+        return wrapped
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._statistics = self._current_statistics()

@@ -11,9 +11,10 @@ import optuna
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback, ProgressBarCallback
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_qext.common.signals import StopSignals
+from sb3_qext.common.vec_env import LeanVecEnv
 from sb3_qext.zoo import config, tuning
 from sb3_qext.zoo.agents import AGENTS
 from sb3_qext.zoo.checkpoints import BUFFER_FILE, RunFiles, SaveCallback
@@ -30,6 +31,8 @@ class Manager(ExperimentManager):
         self.config = config.find_config(self.algo, kwargs.get("config"))
         self._steps_given = self.n_timesteps > 0
         self._native_atari = False
+        if self.vec_env_class is DummyVecEnv:
+            self.vec_env_class = LeanVecEnv
 
     @property
     def _files(self) -> RunFiles:

@@ -36,7 +36,7 @@ class Scalar:
         """Write ``value`` into the tensor."""
         if value != self._value:
             self._value = value
-            self.tensor.fill_(value)
+            (self.tensor.numpy().fill if self.tensor.is_cpu else self.tensor.fill_)(value)  # NumPy's is quicker
 
 
 class Runner:

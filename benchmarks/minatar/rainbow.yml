@@ -1,0 +1,14 @@
+# Rainbow on MinAtar. Its default encoder for these grids is SmallEncoder, with one dense layer of 128.
+
+default:
+  n_timesteps: 500_000
+  policy: CnnPolicy
+  buffer_size: 100_000
+  learning_rate: 2.5e-4
+  learning_starts: 5_000
+  batch_size: 32
+  train_freq: 4
+  target_update_interval: 1_000
+  policy_kwargs:
+    optimizer_kwargs:
+      eps: 3.125e-4
