@@ -28,5 +28,6 @@ atari:
     v_max: 10
     dueling: true
     noisy: factorised
+    initial_sigma: 0.1
     optimizer_kwargs:
       eps: 1.5e-4

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch as th
 from torch import nn
 from torch.nn import functional as F
 
-from sb3_qext.common.runner import Draws
+from sb3_qext.common.runner import Draws, computed_once
 
 
 class Noise(NamedTuple):
@@ -61,8 +62,8 @@ class NoisyLinear(nn.Module):
 class IndependentNoisyLinear(NoisyLinear):
     """One Gaussian draw for each weight."""
 
-    def __init__(self, n_inputs: int, n_outputs: int) -> None:
-        super().__init__(n_inputs, n_outputs, bound=math.sqrt(3 / n_inputs), sigma=0.017)
+    def __init__(self, n_inputs: int, n_outputs: int, sigma: float = 0.017) -> None:
+        super().__init__(n_inputs, n_outputs, bound=math.sqrt(3 / n_inputs), sigma=sigma)
 
     def _noisy(self, x: th.Tensor, noise: Noise) -> th.Tensor:
         # The paper draws the weights. A sum of Gaussians is Gaussian, so drawing each output has the same
@@ -75,13 +76,13 @@ class IndependentNoisyLinear(NoisyLinear):
 class FactorisedNoisyLinear(NoisyLinear):
     """One draw for each input and each output; a weight's noise is their product."""
 
-    def __init__(self, n_inputs: int, n_outputs: int) -> None:
-        super().__init__(n_inputs, n_outputs, bound=1 / math.sqrt(n_inputs), sigma=0.5 / math.sqrt(n_inputs))
+    def __init__(self, n_inputs: int, n_outputs: int, sigma: float = 0.5) -> None:
+        super().__init__(n_inputs, n_outputs, bound=1 / math.sqrt(n_inputs), sigma=sigma / math.sqrt(n_inputs))
 
     def _noisy(self, x: th.Tensor, noise: Noise) -> th.Tensor:
         n_outputs, n_inputs = self.weight.shape
         drawn = noise.draws.normal(*(self._row_shape(x) if noise.per_row else ()), n_inputs + n_outputs)
-        noise_in, noise_out = (drawn.sign() * drawn.abs().sqrt()).split([n_inputs, n_outputs], dim=-1)
+        noise_in, noise_out = computed_once(drawn.sign() * drawn.abs().sqrt()).split([n_inputs, n_outputs], dim=-1)
         if noise.per_row:
             spread = F.linear(x * noise_in, self.weight_sigma, self.bias_sigma)
             return F.linear(x, self.weight, self.bias) + noise_out * spread
@@ -89,6 +90,7 @@ class FactorisedNoisyLinear(NoisyLinear):
         return F.linear(x, weight, self.bias + self.bias_sigma * noise_out)
 
 
+MakeLinear = Callable[[int, int], nn.Module]
 LINEAR_LAYERS: dict[str | None, type[nn.Module]] = {
     None: Dense,
     "independent": IndependentNoisyLinear,
@@ -101,17 +103,17 @@ class MLP(nn.ModuleList):
     Dense layers, each followed by an activation, and then perhaps a linear output.
 
     :param sizes: The width of the input, then of each hidden layer
-    :param noisy: The kind of noise in every layer
+    :param linear: Makes a layer from its number of inputs and of outputs
     """
 
     def __init__(
-        self, sizes: list[int], activation_fn: type[nn.Module], n_outputs: int | None = None, noisy: str | None = None
+        self, sizes: list[int], activation_fn: type[nn.Module], n_outputs: int | None = None, linear: MakeLinear = Dense
     ) -> None:
         super().__init__()
         for n_inputs, width in itertools.pairwise(sizes):
-            self.extend([LINEAR_LAYERS[noisy](n_inputs, width), activation_fn()])
+            self.extend([linear(n_inputs, width), activation_fn()])
         if n_outputs is not None:
-            self.append(LINEAR_LAYERS[noisy](sizes[-1], n_outputs))
+            self.append(linear(sizes[-1], n_outputs))
 
     def forward(self, x: th.Tensor, noise: Noise | None = None) -> th.Tensor:
         for layer in self:

@@ -8,7 +8,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
-from sb3_qext.common.layers import MLP, Noise
+from sb3_qext.common.layers import MLP, MakeLinear, Noise
 from sb3_qext.common.observations import ACTION_MASK, Observations, Preprocessor, keyed
 from sb3_qext.common.q_policy import QFunction
 from sb3_qext.common.runner import Draws
@@ -48,16 +48,16 @@ class QNetwork(QFunction):
         activation_fn: type[nn.Module],
         make_head: Callable[[int], Head],
         dueling: bool,
-        noisy: str | None,
+        linear: MakeLinear,
     ) -> None:
         super().__init__()
         self.preprocess, self.features_extractor, self.n_actions = preprocess, features_extractor, n_actions
         trunk = [features_extractor.features_dim, *net_arch[:-1]]
         stream = [trunk[-1], *net_arch[-1:]]
-        self.trunk = MLP(trunk, activation_fn, noisy=noisy)
+        self.trunk = MLP(trunk, activation_fn, linear=linear)
         self.head = make_head(trunk[-1])
-        self.action_stream = MLP(stream, activation_fn, n_actions * self.head.n_outputs, noisy)
-        self.value_stream = MLP(stream, activation_fn, self.head.n_outputs, noisy) if dueling else None
+        self.action_stream = MLP(stream, activation_fn, n_actions * self.head.n_outputs, linear)
+        self.value_stream = MLP(stream, activation_fn, self.head.n_outputs, linear) if dueling else None
 
     def forward(self, observations: PyTorchObs) -> th.Tensor:
         """``(batch, actions)``, the Q-values without noise."""

@@ -1,5 +1,6 @@
 """The policies of the discrete agents."""
 
+import functools
 from typing import Any, ClassVar
 
 import torch as th
@@ -8,9 +9,19 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureC
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
-from sb3_qext.common.arguments import FINITE, FLAG, NON_NEGATIVE, Choice, Range, Rules, check_layers, own_arguments
+from sb3_qext.common.arguments import (
+    FINITE,
+    FLAG,
+    NON_NEGATIVE,
+    POSITIVE,
+    Choice,
+    Range,
+    Rules,
+    check_layers,
+    own_arguments,
+)
 from sb3_qext.common.encoders import ConvEncoder, SmallEncoder
-from sb3_qext.common.layers import LINEAR_LAYERS
+from sb3_qext.common.layers import LINEAR_LAYERS, MakeLinear
 from sb3_qext.common.policy import frozen_copy
 from sb3_qext.common.q_policy import QPolicy
 from sb3_qext.common.runner import Draws
@@ -39,6 +50,8 @@ class MlpPolicy(QPolicy):
     :param huber_kappa: The error up to which the quantile loss is quadratic (1)
     :param random_shift: The most pixels by which training images are moved
     :param logit_output: Whether Q is the sigmoid of the output. The agent's ``loss`` sets it.
+    :param initial_sigma: The noise's first scale: 0.017 if independent, and 0.5, over the root of the fan-in, if
+        factorised
     """
 
     rules: ClassVar[Rules] = QPolicy.rules | {
@@ -76,6 +89,7 @@ class MlpPolicy(QPolicy):
         huber_kappa: float | None = None,
         random_shift: int = 0,
         logit_output: bool = False,
+        initial_sigma: float | None = None,
     ) -> None:
         super().__init__(**own_arguments(locals()))
 
@@ -94,9 +108,16 @@ class MlpPolicy(QPolicy):
             self.activation_fn,
             self._make_head,
             self.dueling,
-            self.noisy,
+            self._linear(),
         )
         self.q_net_target = frozen_copy(self.q_net)
+
+    def _linear(self) -> MakeLinear:
+        if (sigma := self._options["initial_sigma"]) is None:
+            return LINEAR_LAYERS[self.noisy]
+        if self.noisy is None:
+            raise ValueError("initial_sigma means nothing with noisy=None. Remove it, or choose a kind of noise.")
+        return functools.partial(LINEAR_LAYERS[self.noisy], sigma=POSITIVE.check("initial_sigma", sigma))
 
     def _make_head(self, n_features: int) -> Head:
         given = {name: self._options[name] for names in _HEAD_OPTIONS.values() for name in names}

@@ -85,6 +85,6 @@ def test_dense_computes_in_the_precision_of_its_input():
 
 
 def test_an_mlp_is_noisy_throughout_and_ends_without_activation():
-    layers = MLP([3, 4, 5], nn.Tanh, 2, "factorised")
+    layers = MLP([3, 4, 5], nn.Tanh, 2, FactorisedNoisyLinear)
     assert [isinstance(layer, NoisyLinear) for layer in layers] == [True, False, True, False, True]
     assert layers(th.ones(7, 3)).shape == (7, 2)

@@ -76,3 +76,16 @@ def test_each_env_tosses_its_own_coin():
     greedy = taken(model.learn(800).env) == 0
     assert np.mean(greedy.any(1) & ~greedy.all(1)) > 0.9
     assert greedy.mean() == pytest.approx(0.5, abs=0.08)
+
+
+@pytest.mark.parametrize(("noisy", "expected"), [("independent", 0.1), ("factorised", 0.1 / 4)])
+def test_initial_sigma_scales_the_first_noise(noisy, expected):
+    options = {"net_arch": [16], "noisy": noisy, "initial_sigma": 0.1}
+    output = build(NoisyDQN, blank_env(), policy_kwargs=options).q_net.action_stream[-1]
+    assert output.weight_sigma.unique().tolist() == output.bias_sigma.unique().tolist() == [pytest.approx(expected)]
+
+
+@pytest.mark.parametrize(("agent", "sigma", "cause"), [(DoubleDQN, 0.1, "noisy=None"), (NoisyDQN, 0, "initial_sigma")])
+def test_a_meaningless_initial_sigma_is_refused(agent, sigma, cause):
+    with pytest.raises(ValueError, match=cause):
+        build(agent, blank_env(), policy_kwargs={"initial_sigma": sigma})
