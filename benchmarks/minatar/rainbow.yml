@@ -4,11 +4,13 @@ default:
   n_timesteps: 500_000
   policy: CnnPolicy
   buffer_size: 100_000
-  learning_rate: 2.5e-4
+  learning_rate: lin_1.5e-3
   learning_starts: 5_000
   batch_size: 32
   train_freq: 4
+  n_steps: 5
   target_update_interval: 1_000
   policy_kwargs:
+    initial_sigma: 0.25
     optimizer_kwargs:
-      eps: 3.125e-4
+      eps: 3e-5
