@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
+from sb3_qext.common.optimizer import GuardedStep
 from sb3_qext.common.runner import computed_once, kernels
 from sb3_qext.common.runner.compiler import compile_graph
 from sb3_qext.common.runner.tracing import trace
@@ -16,6 +17,11 @@ SIDES = st.sampled_from([1, 3, 8, 9, 40, 130])
 def compiled(function, *arguments):
     graph, captured = trace(function, arguments)
     return compile_graph(graph, [*arguments, *captured])([*arguments, *captured])
+
+
+def assert_compiles_exactly(function, *arguments):
+    expected = function(*(argument.clone() for argument in arguments))
+    th.testing.assert_close(tuple(compiled(function, *arguments)), expected, rtol=0, atol=0)
 
 
 def whole_numbers(*shape, transposed=False):
@@ -60,6 +66,68 @@ def test_a_scalar_taken_from_a_vector_keeps_its_place():
     *results, norm = compiled(function, th.tensor(0.5), th.tensor([3.0, 4.0]))
     assert [result.tolist() for result in results] == [[1.5, 2], [12, 16], [0.25, 0.125]]
     assert norm.item() == pytest.approx(5 * 5_000**0.5)
+
+
+def test_a_copy_of_a_part_keeps_its_place():
+    def function(x):
+        return (
+            x * (x + 1)[2].clone(),
+            x * (x + 2)[2] ** 1,
+            x * (x + 3)[2:3].clone()[0],
+            x * (x + 4).unbind()[2].clone(),
+            x * th.zeros(()).copy_((x + 5)[2]),
+            (x + 6)[2].clone(),
+            computed_once((x + 7)[2:].expand(2, 2)) + 1,
+        )
+
+    assert_compiles_exactly(function, th.arange(4.0))
+
+
+def test_rewritten_results_may_be_written_to():
+    def function(x, count):
+        total = x.sum()
+        scaled = x * total * total.add_(1) * total.mul_(2) + x * count.add_(1) + x * count.mul_(2)
+        narrow, rectified = x @ x.T[:, :3], (x @ x.T).relu()
+        narrow[1].add_(1)
+        rectified.T[2].mul_(3)
+        return scaled, narrow, rectified, count.sub_(3) + 0
+
+    assert_compiles_exactly(function, whole_numbers(12, 10), th.tensor(2.0))
+
+
+def test_unusual_operands_keep_their_values_and_types():
+    def function(x, wide):
+        return (
+            x * 41 / (x[1] * 41),
+            x.square().sqrt() / x[3].bfloat16(),
+            th.linalg.vector_norm((x[2] * 100).half().expand(80, 80)),
+            wide.int() @ wide.int()[:, :3],
+            wide @ wide.view(-1)[:255].unfold(0, 128, 1),
+        )
+
+    assert_compiles_exactly(function, th.arange(4.0), whole_numbers(128, 128))
+
+
+def test_a_maximum_passes_its_gradient_to_one_entry():
+    def function(x):
+        with th.enable_grad():
+            x = x.detach().requires_grad_()
+            scaled = x * 1.21
+            return th.autograd.grad((scaled + x.detach().flip(0)).amax(1).sum() + scaled.square().sum(), x)
+
+    x = th.randn(64, 37, generator=th.Generator().manual_seed(0))
+    th.testing.assert_close(compiled(function, x)[0], function(x)[0])
+
+
+def test_only_adams_division_becomes_a_product():
+    weight = th.nn.Parameter(th.ones(3))
+    step = GuardedStep(th.optim.Adam([weight]), weight.device, 0)
+
+    def function(x):
+        return (step((weight * x / x.max()).sum(), 1.0),)
+
+    function(th.ones(3))
+    assert [node.target for node in trace(function, (th.ones(3),))[0].graph.nodes].count(kernels.quotient) == 1
 
 
 def test_stacks_of_bytes_keep_their_values_and_other_readers_their_layout():

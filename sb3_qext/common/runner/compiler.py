@@ -1,5 +1,6 @@
 """Compiles a traced graph with Inductor. Importing this takes a second, so it waits until there is a graph."""
 
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +10,31 @@ from torch import fx
 from torch._guards import TracingContext, tracing
 from torch._inductor import ir, lowering, mkldnn_ir
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from sb3_qext.common.runner.kernels import LINEAR
 
+
+class _KeepOffsets(CustomGraphPass):
+    """Inductor removes copies, which can leave ``computed_once`` on a part of a tensor, whose offset it would lose."""
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for node in graph.find_nodes(op="call_function", target=th.ops.aten.as_strided.default):
+            source, *layout = node.args
+            value = source.meta["val"]
+            if layout == [list(value.shape), list(value.stride())] and not node.kwargs and _is_part(source):
+                node.replace_all_uses_with(source)
+                graph.erase_node(node)
+
+    def uuid(self) -> bytes:
+        """Part of the cache's key, so cached code also follows the lowering below."""
+        return get_hash_for_files((__file__,))
+
+
 _OPTIONS = {
+    "post_grad_custom_post_pass": _KeepOffsets(),
     "size_asserts": False,
     "compile_threads": 1,
     "fallback_random": True,
@@ -52,6 +72,15 @@ def _signature(graph: fx.GraphModule) -> tuple[int, int]:
     """The number of inputs and of outputs."""
     results: Any = graph.graph.output_node().args[0]
     return len(graph.graph.find_nodes(op="placeholder")), len(results)
+
+
+def _is_part(node: Any) -> bool:
+    """Whether views lead here from a tensor of another size. The recorded offsets date from before the removal."""
+    if node.target is operator.getitem:
+        return getattr(node.args[0].target, "is_view", False)
+    if not getattr(node.target, "is_view", False):
+        return False
+    return node.meta["val"].numel() != node.args[0].meta["val"].numel() or _is_part(node.args[0])
 
 
 @lowering.register_lowering(LINEAR, type_promotion_kind=None)

@@ -80,5 +80,6 @@ def _suits_onednn(left: th.Tensor, right: th.Tensor, bias: th.Tensor | None) -> 
         and left.dtype == th.float32
         and min(*left.shape, *right.shape) >= _ONEDNN_MIN_SIDE
         and left.numel() * right.shape[1] >= _ONEDNN_MIN_WORK
+        and any(right.stride(axis) * right.shape[axis] <= right.stride(1 - axis) for axis in (0, 1))  # no overlap
         and (bias is None or bias.shape == right.shape[1:])
     )
