@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import re
 import sys
+import warnings
 from typing import Any
 
 from sb3_qext.zoo.agents import AGENTS
@@ -17,6 +18,12 @@ from sb3_qext.zoo.playback import with_our_test_envs
 from sb3_qext.zoo.tuning import convert, sample
 
 _ROBOTICS_ID = re.compile(r"(--env=)?(Fetch|PointMaze|AntMaze|Hand|AdroitHand|FrankaKitchen)\w*-v\d+")
+#: For each module, the extra that installs it and the ids that it registers
+_EXTRAS = {
+    "ale_py": ("atari", re.compile(r"(--env=)?(ALE/\w+-v5|\w+NoFrameskip-v[04])")),
+    "gymnasium_robotics": ("robotics", _ROBOTICS_ID),
+    "highway_env": ("robotics", re.compile(r"(--env=)?parking-v0")),
+}
 
 
 def register() -> None:
@@ -34,6 +41,7 @@ def register_agents() -> None:
     # It takes 0.2 s and prints a notice, so only a command that names one of its envs pays for it.
     if any(map(_ROBOTICS_ID.fullmatch, sys.argv)) and importlib.util.find_spec("gymnasium_robotics"):
         importlib.import_module("gymnasium_robotics")
+    _name_missing_extras(sys.argv)
 
 
 def register_manager() -> None:
@@ -50,6 +58,18 @@ def register_manager() -> None:
     manager: Any = ExperimentManager
     manager.__new__ = staticmethod(_new_manager)
     manager.read_hyperparameters = with_goal_buffer(manager.read_hyperparameters)
+
+
+def _name_missing_extras(arguments: list[str]) -> None:
+    """The Zoo says only that the id is not in the registry. This is no error, since another package may hold the id."""
+    if "--gym-packages" in arguments or not any(each.removeprefix("--algo=") in AGENTS for each in arguments):
+        return
+    for module, (extra, pattern) in _EXTRAS.items():
+        env_id = next((each.removeprefix("--env=") for each in arguments if pattern.fullmatch(each)), None)
+        if env_id and not importlib.util.find_spec(module):
+            warnings.warn(
+                f"{env_id} needs the extra '{extra}': pip install '.[{extra}]' in the checkout.", stacklevel=1
+            )
 
 
 @functools.cache

@@ -73,6 +73,27 @@ def test_registering_again_changes_nothing():
     assert (rl_zoo3.create_test_env, ExperimentManager.read_hyperparameters) == before
 
 
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("--algo rainbow --env ALE/Pong-v5", ["ALE/Pong-v5 needs the extra 'atari'"]),
+        ("--algos dqn c51 --envs CartPole-v1 PongNoFrameskip-v4", ["PongNoFrameskip-v4 needs the extra 'atari'"]),
+        ("--algo=c_learning --env=PointMaze_UMaze-v3", ["PointMaze_UMaze-v3 needs the extra 'robotics'"]),
+        ("--algo c_learning --env parking-v0", ["parking-v0 needs the extra 'robotics'"]),
+        ("--algo rainbow --env CartPole-v1", []),
+        ("--algo dqn --env ALE/Pong-v5", []),
+        ("--algo qtopt --env Handball-v0 --gym-packages mine", []),
+    ],
+)
+def test_an_env_of_a_missing_extra_names_that_extra(monkeypatch, recwarn, command, expected):
+    register()
+    monkeypatch.setattr(sys, "argv", command.split())
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    recwarn.clear()
+    register()
+    assert [str(each.message).partition(":")[0] for each in recwarn] == expected
+
+
 def test_a_users_manager_keeps_its_methods_and_gains_ours():
     class Mine(ExperimentManager):
         def learn(self, model):
