@@ -121,6 +121,22 @@ def test_plain_zoo_logs_are_read(zoo):
     ]
 
 
+def test_a_resumed_run_goes_on_from_its_first_step_and_is_grouped_by_its_total(zoo):
+    train = "train --algo c51 --env ZooCorridor-v0"
+    zoo(f"{train} --save-freq 10 -n 30 {zoo.small_config()}")
+    for options in ("--seed 1", "--seed 2 -n 20", "--seed 3 -n 30"):
+        zoo(f"{train} --device cpu -i logs/c51/ZooCorridor-v0_1/rl_model_10_steps.zip {options}")
+    run = read_run(zoo.folder("c51", "ZooCorridor-v0", 2))
+    assert run.episodes.x.tolist() == [15, 20, 25, 30]
+    assert run.clock.x[0] == 10
+    assert run.clock.y[-1] == pytest.approx(run.clock.y[-2])
+    assert [(row["Runs"], row["Settings"]) for row in rows(zoo("report"))] == [
+        ("1", "n_timesteps=30"),
+        ("2", "n_timesteps=30, resumed=true"),
+        ("1", "n_timesteps=40, resumed=true"),
+    ]
+
+
 def test_names_stay_text_in_the_table_and_the_plots(zoo):
     write_run(1, env="a|b\n$\\frac$")
     assert rows(zoo("report"))[0]["Env"] == r"a\|b \$\\frac\$"

@@ -57,12 +57,14 @@ def read_run(folder: Path) -> Run:
 def _read_run(folder: Path) -> Run:
     saved = next(folder.glob("*/args.yml")).parent
     args, record = _read_mapping(saved / "args.yml"), Record.read(folder)
-    steps = record.steps if record else _steps_if_whole(folder / f"{saved.name}.zip")
+    first, steps, planned = (0, record.steps, record.steps) if record else _steps_if_whole(folder / f"{saved.name}.zip")
     evaluations, last_evaluation = _read_evaluations(folder / "evaluations.npz")
     start, (times, lengths, returns) = _read_monitors(folder)
-    episode_steps = np.cumsum(lengths)
-    if len(lengths) and episode_steps[-1] > steps:  # inside a frame skip, the monitor counts frames
-        episode_steps *= steps / episode_steps[-1]
+    # A resumed run's folder holds only the episodes since its first step.
+    taken = np.cumsum(lengths)
+    if len(lengths) and taken[-1] > steps - first:  # inside a frame skip, the monitor counts frames
+        taken *= (steps - first) / taken[-1]
+    episode_steps = first + taken
 
     if record:
         score, source = np.mean(record.returns), f"final model, {len(record.returns)} episodes"
@@ -78,10 +80,10 @@ def _read_run(folder: Path) -> Run:
             raise ValueError("it has neither an evaluation nor a whole episode")
         # The steps after the last whole episode are taken to have gone at the average pace.
         seconds = times - start
-        end = seconds[-1] * steps / episode_steps[-1] if len(seconds) else np.nan
-        clock = Curve(np.r_[0, episode_steps, steps], np.r_[0, seconds, end])
+        end = seconds[-1] * (steps - first) / taken[-1] if len(seconds) else np.nan
+        clock = Curve(np.r_[first, episode_steps, steps], np.r_[0, seconds, end])
 
-    settings = _settings(args, _read_mapping(saved / "config.yml"))
+    settings = _settings(args, _read_mapping(saved / "config.yml"), planned)
     success_rate, episodes = record.success_rate if record else None, Curve(episode_steps, returns)
     identity = (folder, args["algo"], args["env"], args["seed"], settings)
     return Run(*identity, steps, float(score), source, success_rate, evaluations, episodes, clock)
@@ -93,12 +95,12 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else dict(content[0])
 
 
-def _settings(args: dict[str, Any], config: dict[str, Any]) -> dict[str, str]:
+def _settings(args: dict[str, Any], config: dict[str, Any], planned: int) -> dict[str, str]:
     given = {key: args.get(key, "") for key in ("n_timesteps", "env_kwargs", "eval_env_kwargs")}
     settings = config | {key: value for key, value in given.items() if value not in ("", "null", "-1", "0")}
     settings["n_timesteps"] = f"{float(settings.get('n_timesteps', 0)):.0f}"
-    if args.get("trained_agent"):
-        settings["resumed"] = "true"
+    if args.get("trained_agent"):  # its length comes from the model, and -n only adds to that
+        settings |= {"resumed": "true", "n_timesteps": f"{planned:.0f}"}
     return {key: _as_text(value) for key, value in settings.items()}
 
 
@@ -108,7 +110,8 @@ def _as_text(value: Any) -> str:
     return f"[{', '.join(map(_as_text, value))}]" if isinstance(value, list) else value
 
 
-def _steps_if_whole(model: Path) -> int:
+def _steps_if_whole(model: Path) -> tuple[int, int, int]:
+    """The step counts at which the run began, ended and was planned to end."""
     if not model.is_file():
         raise ValueError("it has no final model")
     with zipfile.ZipFile(model) as archive:
@@ -116,7 +119,7 @@ def _steps_if_whole(model: Path) -> int:
     steps, planned = data["num_timesteps"], data["_total_timesteps"]
     if steps < planned:
         raise ValueError(f"it stopped at step {steps:,} of {planned:,}")
-    return steps
+    return data.get("_num_timesteps_at_start", 0), steps, planned
 
 
 def _read_evaluations(path: Path) -> tuple[Curve, np.ndarray]:
