@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.tasks import fill, make_env
 from benchmarks.training import ATARI, DEFAULTS, DQN, OURS, PONG, build
 from benchmarks.turns import Contender, Round, Row
+from sb3_qext.common.files import atomic_writer
 
 _AGENTS = {"ours": OURS, "SB3": DQN["SB3"]}
 
@@ -51,6 +52,17 @@ def _file_operation(agent: str, env_name: str, settings: dict[str, Any], operati
     return lambda: getattr(model, operation)(f"{folder.name}/file")
 
 
+def _durable_save(env_name: str, settings: dict[str, Any]) -> Callable[[], object]:
+    """SB3's ``save``, with our guarantee that a crash leaves a whole file."""
+    model, folder = build(DQN["SB3"], env_name, settings), tempfile.TemporaryDirectory()
+
+    def save() -> None:
+        with atomic_writer(f"{folder.name}/file.zip") as file:
+            model.save(file)
+
+    return save
+
+
 def call_rows() -> list[Row]:
     """``predict``, ``save`` and ``load``."""
     rows = []
@@ -77,6 +89,8 @@ def call_rows() -> list[Row]:
         calls = {
             k: functools.partial(_file_operation, agent, env_name, settings, operation) for k, agent in _AGENTS.items()
         }
+        if operation == "save":
+            calls["SB3, synced to disk"] = functools.partial(_durable_save, env_name, settings)
         rows.append(Row(name, {label: repeated(call, n_calls) for label, call in calls.items()}, "calls/s"))
     return rows
 
@@ -142,6 +156,7 @@ def zoo_rows() -> list[Row]:
     sbx = "import rl_zoo3, sbx; from rl_zoo3.train import train; rl_zoo3.ALGOS['sac'] = sbx.SAC; train()"
     cartpole = {
         "ours": _zoo("double_dqn", "CartPole-v1", "cold"),
+        "ours, cached": _zoo("double_dqn", "CartPole-v1", "warm"),
         "SB3 DQN": _zoo("dqn", "CartPole-v1", "unused"),
     }
     pendulum = {

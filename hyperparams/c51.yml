@@ -4,19 +4,24 @@ CartPole-v1:
   n_timesteps: 50_000
   policy: MlpPolicy
   buffer_size: 100_000
-  learning_rate: lin_1e-3
-  n_steps: 5
+  learning_rate: lin_3e-3
+  learning_starts: 500
+  n_steps: 10
   train_freq: 2
   target_update_interval: 100
-  exploration_final_eps: 0.02
+  exploration_fraction: 0.05
+  exploration_final_eps: 0.1
 
 Acrobot-v1:
   n_timesteps: 100_000
   policy: MlpPolicy
-  buffer_size: 100_000
-  learning_rate: lin_1e-3
-  n_steps: 5
+  buffer_size: 50_000
+  learning_rate: lin_2e-3
+  batch_size: 128
+  n_steps: 2
   train_freq: 2
+  target_update_interval: 100
+  exploration_final_eps: 0.1
   policy_kwargs:
     net_arch: [128, 128]
 
@@ -24,9 +29,10 @@ MountainCar-v0:
   n_timesteps: 120_000
   policy: MlpPolicy
   buffer_size: 120_000
-  learning_rate: lin_2e-3
+  learning_rate: lin_3e-3
   n_steps: 5
   train_freq: 2
+  exploration_fraction: 0.02
   exploration_final_eps: 0.02
   normalize:
     norm_obs: true
@@ -35,16 +41,14 @@ MountainCar-v0:
 LunarLander-v3:
   n_timesteps: 100_000
   policy: MlpPolicy
-  buffer_size: 50_000
-  learning_rate: lin_1e-3
-  batch_size: 128
+  buffer_size: 100_000
+  learning_rate: lin_2e-3
   gamma: 0.997
-  n_steps: 5
+  n_steps: 8
   train_freq: 2
   target_update_interval: 100
-  exploration_final_eps: 0.1
   policy_kwargs:
-    net_arch: [256, 256]
+    net_arch: [128, 128]
 
 # Bellemare et al. 2017. The full buffer takes about 7.1 GB.
 atari:
@@ -69,3 +73,9 @@ atari:
 default:
   n_timesteps: 100_000
   policy: MlpPolicy
+  learning_rate: lin_2e-3
+  n_steps: 3
+  train_freq: 2
+  target_update_interval: 100
+  policy_kwargs:
+    net_arch: [128, 128]

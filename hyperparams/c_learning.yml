@@ -52,3 +52,13 @@ parking-v0:
 default:
   n_timesteps: 100_000
   policy: MultiInputPolicy
+  learning_rate: lin_1e-3
+  learning_starts: 10_000
+  batch_size: 128
+  gamma: 0.98
+  train_freq: 2
+  tau: 0.01
+  max_ratio: 20
+  policy_kwargs:
+    net_arch: [64, 64, 64]
+    min_log_std: -1

@@ -4,19 +4,26 @@ CartPole-v1:
   n_timesteps: 50_000
   policy: MlpPolicy
   buffer_size: 100_000
-  learning_rate: lin_2e-3
+  learning_rate: lin_1e-3
+  learning_starts: 500
   gamma: 0.995
   n_steps: 10
   train_freq: 2
+  target_update_interval: 100
   loss: mse
+  exploration_fraction: 0.05
+  exploration_final_eps: 0.2
 
 Acrobot-v1:
   n_timesteps: 100_000
   policy: MlpPolicy
-  buffer_size: 100_000
-  learning_rate: lin_1e-3
-  n_steps: 5
+  buffer_size: 50_000
+  learning_rate: lin_3e-3
+  batch_size: 128
+  n_steps: 2
   train_freq: 2
+  target_update_interval: 100
+  exploration_final_eps: 0.1
   policy_kwargs:
     net_arch: [128, 128]
 
@@ -27,7 +34,9 @@ MountainCar-v0:
   learning_rate: lin_2e-3
   n_steps: 5
   train_freq: 2
+  target_update_interval: 600
   loss: mse
+  exploration_fraction: 0.02
   exploration_final_eps: 0.02
   normalize:
     norm_obs: true
@@ -70,3 +79,9 @@ atari:
 default:
   n_timesteps: 100_000
   policy: MlpPolicy
+  learning_rate: lin_2e-3
+  n_steps: 3
+  train_freq: 2
+  target_update_interval: 100
+  policy_kwargs:
+    net_arch: [128, 128]

@@ -13,12 +13,14 @@ CartPole-v1:
 Acrobot-v1:
   n_timesteps: 100_000
   policy: MlpPolicy
-  buffer_size: 100_000
-  learning_rate: lin_1e-3
-  n_steps: 5
+  buffer_size: 50_000
+  learning_rate: lin_3e-3
+  n_steps: 2
   train_freq: 2
+  target_update_interval: 100
   policy_kwargs:
     net_arch: [128, 128]
+    initial_sigma: 0.05
 
 MountainCar-v0:
   n_timesteps: 120_000
@@ -35,15 +37,18 @@ MountainCar-v0:
 LunarLander-v3:
   n_timesteps: 100_000
   policy: MlpPolicy
-  buffer_size: 50_000
+  buffer_size: 100_000
   learning_rate: lin_1e-3
-  batch_size: 128
   gamma: 0.997
-  n_steps: 5
+  n_steps: 8
   train_freq: 2
   target_update_interval: 100
+  # With the noise alone, many seeds never learn to land.
+  target_mode: double
+  exploration_initial_eps: 1
+  exploration_final_eps: 0.1
   policy_kwargs:
-    net_arch: [256, 256]
+    net_arch: [128, 128]
 
 # Fortunato et al. 2018. The full buffer takes about 7.1 GB.
 atari:
@@ -67,3 +72,9 @@ atari:
 default:
   n_timesteps: 100_000
   policy: MlpPolicy
+  learning_rate: lin_2e-3
+  n_steps: 3
+  train_freq: 2
+  target_update_interval: 100
+  policy_kwargs:
+    net_arch: [128, 128]

@@ -84,3 +84,16 @@ Grasping-v0:
 default:
   n_timesteps: 100_000
   policy: MlpPolicy
+  learning_rate: lin_1e-3
+  train_freq: 2
+  n_steps: 4
+  batch_size: 16
+  correction_coef: 0.5
+  detach_advantages: true
+  tau: 0.02
+  loss: mse
+  exploration_final_eps: 0.05
+  policy_kwargs:
+    net_arch: [128, 128]
+    n_action_samples: 32
+    cem_iterations: 2

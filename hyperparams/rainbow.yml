@@ -4,17 +4,20 @@ CartPole-v1:
   n_timesteps: 50_000
   policy: MlpPolicy
   buffer_size: 100_000
-  learning_rate: lin_2e-3
+  learning_rate: lin_3e-3
+  learning_starts: 500
   n_steps: 10
+  train_freq: 2
   target_update_interval: 100
 
 Acrobot-v1:
   n_timesteps: 100_000
   policy: MlpPolicy
-  buffer_size: 100_000
-  learning_rate: lin_1e-3
-  n_steps: 5
+  buffer_size: 50_000
+  learning_rate: lin_3e-3
+  n_steps: 2
   train_freq: 2
+  target_update_interval: 100
   policy_kwargs:
     net_arch: [128, 128]
 
@@ -25,20 +28,25 @@ MountainCar-v0:
   learning_rate: lin_2e-3
   n_steps: 5
   train_freq: 2
+  target_update_interval: 600
   normalize:
     norm_obs: true
     norm_reward: false
+  policy_kwargs:
+    initial_sigma: 0.1
 
 LunarLander-v3:
   n_timesteps: 100_000
   policy: MlpPolicy
   buffer_size: 100_000
   learning_rate: lin_2e-3
-  gamma: 0.995
+  gamma: 0.997
   n_steps: 5
+  train_freq: 2
   target_update_interval: 100
   policy_kwargs:
     net_arch: [128, 128]
+    initial_sigma: 0.1
 
 # Hessel et al. 2018. The full buffer takes about 7.1 GB.
 atari:
@@ -61,3 +69,9 @@ atari:
 default:
   n_timesteps: 100_000
   policy: MlpPolicy
+  learning_rate: lin_2e-3
+  n_steps: 3
+  train_freq: 2
+  target_update_interval: 100
+  policy_kwargs:
+    net_arch: [128, 128]

@@ -42,6 +42,12 @@ def test_every_route_of_a_product_gives_its_value_and_layout(m, k, n, left_t, ri
     assert result.is_contiguous()
 
 
+@pytest.mark.parametrize("side", [3, 20, 130])
+def test_a_relu_passes_nan_on(side):
+    left = th.full((64, side), th.nan)
+    assert kernels.product(left, whole_numbers(side, side, transposed=True), relu=True).isnan().all()
+
+
 def test_compiled_products_are_exact_on_whole_numbers():
     first, second, third = whole_numbers(130, 3), whole_numbers(130, 130), whole_numbers(2, 130)
     bias = whole_numbers(130)

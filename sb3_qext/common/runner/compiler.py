@@ -84,12 +84,12 @@ def _is_part(node: Any) -> bool:
 
 
 @lowering.register_lowering(LINEAR, type_promotion_kind=None)
-def _call_onednn(x: Any, weight: Any, bias: Any, activation: str) -> Any:
+def _call_onednn(x: Any, weight: Any, bias: Any) -> Any:
     """A call from C++. Inductor's own lowering takes only frozen weights, and would copy transposed ones."""
     kernel = mkldnn_ir.LinearUnary
     x, weight = kernel.require_contiguous(kernel.realize_input(x)), kernel.realize_input(weight)
     weight.freeze_layout()
     biases, no_bias = ([], [None]) if bias is None else ([kernel.require_contiguous(kernel.realize_input(bias))], [])
     layout = ir.FixedLayout(x.get_device(), x.get_dtype(), [x.get_size()[0], weight.get_size()[0]])
-    call = kernel(layout, [x, weight, *biases], [*no_bias, activation, [-1], ""])
+    call = kernel(layout, [x, weight, *biases], [*no_bias, "none", [-1], ""])
     return ir.TensorBox.create(mkldnn_ir._create_output_node(call))

@@ -20,9 +20,9 @@ _MAX_RUN = 4_096
 
 # Inductor lowers oneDNN's own operator only for frozen weights, so it goes by another name.
 _library = th.library.Library("sb3_qext", "DEF")
-_library.define("linear(Tensor x, Tensor weight, Tensor? bias, str activation) -> Tensor")
-_library.impl("linear", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
-_library.impl("linear", lambda *arguments: th.ops.mkldnn._linear_pointwise.default(*arguments, [], ""), "CPU")
+_library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("linear", lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
+_library.impl("linear", lambda *arguments: th.ops.mkldnn._linear_pointwise.default(*arguments, "none", [], ""), "CPU")
 LINEAR = th.ops.sb3_qext.linear.default
 
 
@@ -38,9 +38,9 @@ def product(left: th.Tensor, right: th.Tensor, bias: th.Tensor | None = None, re
     (n_rows, depth), n_columns = left.shape, right.shape[1]
     work, narrow = n_rows * depth * n_columns, _FUSED_MAX_SIDE
     if _suits_onednn(left, right, bias):
-        return LINEAR(left.contiguous(), right.T, bias, "relu" if relu else "none")
+        result, bias = LINEAR(left.contiguous(), right.T, bias), None  # its own ReLU would turn NaN into 0
     # Loops and MKL alike are fast only if their wide axis is the one that is contiguous in memory.
-    if n_columns <= narrow < n_rows and left.stride(0) == 1:
+    elif n_columns <= narrow < n_rows and left.stride(0) == 1:
         result = product(right.T, left.T).T.contiguous()
     elif depth <= narrow < n_rows and work <= _FUSED_MAX_WORK:
         result = (left[:, :, None] * computed_once(right.contiguous())).sum(1).contiguous()
