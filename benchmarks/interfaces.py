@@ -161,7 +161,6 @@ def zoo_rows() -> list[Row]:
     }
     pendulum = {
         "ours": _zoo("qtopt", "Pendulum-v1", "cold"),
-        "SB3 SAC": _zoo("sac", "Pendulum-v1", "unused"),
         "SBX SAC": command("-c", sbx, "--algo", "sac", "--env", "Pendulum-v1", "--seed", "0", cache="unused"),
     }
     return [Row("Zoo, double_dqn, CartPole, cold", cartpole, "s"), Row("Zoo, qtopt, Pendulum, cold", pendulum, "s")]
