@@ -1,4 +1,4 @@
-"""SB3's DQN with the encoder and the shared settings of ``rainbow.yml``. The Zoo's YAML cannot name our encoder."""
+"""SB3's DQN with the encoder, batch and update ratio of ``rainbow.yml``. The Zoo's YAML cannot name our encoder."""
 
 from sb3_qext import SmallEncoder
 

@@ -83,7 +83,7 @@ class Generators:
 
 
 def _pack(state: th.Tensor) -> str:
-    return base64.b64encode(zlib.compress(state.numpy().tobytes())).decode()
+    return base64.b64encode(zlib.compress(state.numpy().tobytes(), level=0)).decode()  # random bytes do not shrink
 
 
 def _unpack(text: str) -> th.Tensor:

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import gymnasium as gym
+import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import open_path
@@ -43,7 +44,8 @@ class Persistent(Collector):
         # A goal buffer's env may hold processes, and would not open where its class is missing.
         self.replay_buffer_kwargs = {k: v for k, v in given.items() if not isinstance(v, VecEnv | gym.Env)}
         try:
-            super().save(content, exclude, include)
+            with np.printoptions(threshold=16, edgeitems=1):  # SB3 also writes each array as text, which nothing reads
+                super().save(content, exclude, include)
         finally:
             self.replay_buffer_kwargs = given
         with zipfile.ZipFile(content, "a") as archive:
