@@ -11,7 +11,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_qext import C51, PCL, CLearning, DoubleDQN, EagerFallbackWarning, NoisyDQN, QTOpt, Rainbow
-from sb3_qext.common.runner import compiler
+from sb3_qext.common.runner import cache
 
 needs_gpu = pytest.mark.skipif(not th.cuda.is_available(), reason="there is no GPU")
 FAST_PATHS = [
@@ -61,7 +61,7 @@ def assert_same_weights(one, other):
 @pytest.fixture
 def traced_only(monkeypatch):
     """Runs the traced graph as it is. That is all that our code decides, and it skips seconds of C++ compilation."""
-    monkeypatch.setattr(compiler, "compile_graph", lambda graph, inputs: lambda tensors: graph(*tensors))
+    monkeypatch.setattr(cache, "code_for", lambda graph, inputs: lambda tensors: graph(*tensors))
 
 
 AGENTS = {

@@ -4,11 +4,10 @@ import pytest
 import torch as th
 from hypothesis import given
 from hypothesis import strategies as st
-from torch._dynamo.utils import counters
 
 from sb3_qext.common.optimizer import GuardedStep
 from sb3_qext.common.runner import computed_once, kernels
-from sb3_qext.common.runner.compiler import compile_graph
+from sb3_qext.common.runner.cache import code_for
 from sb3_qext.common.runner.tracing import trace
 
 SIDES = st.sampled_from([1, 3, 8, 9, 40, 130])
@@ -16,7 +15,7 @@ SIDES = st.sampled_from([1, 3, 8, 9, 40, 130])
 
 def compiled(function, *arguments):
     graph, captured = trace(function, arguments)
-    return compile_graph(graph, [*arguments, *captured])([*arguments, *captured])
+    return code_for(graph, [*arguments, *captured])([*arguments, *captured])
 
 
 def assert_compiles_exactly(function, *arguments):
@@ -163,13 +162,3 @@ def test_written_tensors_may_share_memory():
 
     assert compiled(function, th.ones(()))[0].item() == 6
     assert whole.tolist() == [1, 1, 2, 2]
-
-
-def test_a_graph_is_compiled_only_once():
-    def function(x):
-        return (x * 3,)
-
-    compiled(function, th.ones(5))
-    hits = counters["inductor"]["fxgraph_cache_hit"]
-    assert compiled(function, th.arange(5.0))[0].tolist() == [0, 3, 6, 9, 12]
-    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1

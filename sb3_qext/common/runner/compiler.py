@@ -2,7 +2,6 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch as th
@@ -14,6 +13,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from sb3_qext.common.runner.cache import Code
 from sb3_qext.common.runner.kernels import LINEAR
 
 
@@ -33,26 +33,15 @@ class _KeepOffsets(CustomGraphPass):
         return get_hash_for_files((__file__,))
 
 
-_OPTIONS = {
-    "post_grad_custom_post_pass": _KeepOffsets(),
-    "size_asserts": False,
-    "compile_threads": 1,
-    "fallback_random": True,
-    # The trial builds for each instruction set take four seconds. Without them, the real build fails just as well.
-    "cpp.vec_isa_ok": True,
-    "cpp.enable_floating_point_contract_flag": "fast",
-}
-
-
-def compile_graph(graph: fx.GraphModule, inputs: list[th.Tensor]) -> Callable[[list[th.Tensor]], Sequence[th.Tensor]]:
-    """The result takes a list, which it empties. It checks nothing, so it must get tensors laid out as ``inputs``."""
+def compile_graph(graph: fx.GraphModule, inputs: list[th.Tensor]) -> tuple[Code, str | None]:
+    """The graph's code, and its source if that runs on its own."""
     signature, bare = _signature(graph), []
 
     def inner_compile(lowered: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         same = _signature(lowered) == signature  # it differs if inputs that are written to share memory
         code: Any = compile_fx_inner(lowered, *args, **kwargs)
         if same:
-            bare.append(code.current_callable)
+            bare.append((code.current_callable, None if code.constants else code.source_code))
         return code
 
     with (
@@ -62,10 +51,10 @@ def compile_graph(graph: fx.GraphModule, inputs: list[th.Tensor]) -> Callable[[l
         th._functorch.config.patch(enable_autograd_cache=False),  # a hit would skip inner_compile
     ):
         warnings.simplefilter("ignore")
-        options = _OPTIONS | {"cpp_wrapper": inputs[0].is_cpu}
+        options = {"post_grad_custom_post_pass": _KeepOffsets()}
         wrapped: Any = compile_fx(graph, inputs, inner_compile, options, ignore_shape_env=True)
     # Torch's wrappers around the generated code take longer than a small network does.
-    return bare[0] if bare else lambda tensors: wrapped(*tensors)
+    return bare[0] if bare else (lambda tensors: wrapped(*tensors), None)
 
 
 def _signature(graph: fx.GraphModule) -> tuple[int, int]:

@@ -95,8 +95,6 @@ class Runner:
         return _CudaGraph(call) if self.mode == "cuda_graph" else call
 
     def _compile(self, arguments: Sequence[th.Tensor]) -> TensorFunction:
-        from sb3_qext.common.runner.compiler import compile_graph
-
         if self._watch.has_hooks:
             raise RuntimeError("a module of the network has a hook")
         if self._watch.changed():
@@ -108,7 +106,10 @@ class Runner:
                 self._watch.restore()
         if stateful:
             raise RuntimeError("a module of the network changes its own attributes")
-        compiled = compile_graph(graph, [*arguments, *captured])
+
+        from sb3_qext.common.runner.cache import code_for  # it imports parts of the compiler
+
+        compiled = code_for(graph, [*arguments, *captured])
         return lambda *inputs: compiled([*inputs, *captured])
 
 
