@@ -122,8 +122,9 @@ class Collector(Agent):
             self._masks = ActionMasks.of(self.env)
             self._masked = self._masks is not None
             self._tap = None if self._vec_normalize_env is None else RawTap.of(self._vec_normalize_env)
-            if self._vec_normalize_env is not None and self._statistics is not None:
-                restore_statistics(self._vec_normalize_env, self._statistics)
+            normalizer = self._vec_normalize_env  # one that has gathered or loaded statistics keeps them
+            if normalizer is not None and normalizer.ret_rms.count < 1 and self._statistics is not None:
+                restore_statistics(normalizer, self._statistics)
         if (buffer := self.replay_buffer) is None:
             return
         self._check_buffer(buffer)

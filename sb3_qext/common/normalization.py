@@ -33,9 +33,7 @@ def read_statistics(env: VecNormalize | None) -> Statistics | None:
 
 
 def restore_statistics(env: VecNormalize, statistics: Statistics) -> None:
-    """Give ``env`` the saved statistics, unless it has gathered or loaded its own."""
-    if env.ret_rms.count >= 1:
-        return
+    """Give ``env`` the saved statistics."""
     vars(env.ret_rms).update(statistics["returns"])
     for key, moments in observation_moments(env).items():
         vars(moments).update(statistics["observations"].get(key, {}))

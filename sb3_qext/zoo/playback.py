@@ -3,12 +3,30 @@
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_qext.common.normalization import restore_statistics
+from sb3_qext.zoo.agents import AGENTS
 from sb3_qext.zoo.envs import NATIVE_ATARI, OURS, native_atari
 from sb3_qext.zoo.masks import attach_masks
+
+#: For each run's folder, the model that is about to be played
+_CHOSEN_MODELS: dict[Path, str] = {}
+
+
+def noting_the_model(get_model_path: Callable[..., tuple[str, str, str]]) -> Callable[..., tuple[str, str, str]]:
+    """Extend the Zoo's ``get_model_path``, so that the env gets that model's statistics and not the run's newest."""
+
+    @functools.wraps(get_model_path)
+    def choose(*args: Any, **kwargs: Any) -> tuple[str, str, str]:
+        _, model, folder = found = get_model_path(*args, **kwargs)
+        _CHOSEN_MODELS[Path(folder)] = model
+        return found
+
+    return choose
 
 
 def with_our_test_envs(create_test_env: Callable[..., VecEnv]) -> Callable[..., VecEnv]:
@@ -27,6 +45,11 @@ def with_our_test_envs(create_test_env: Callable[..., VecEnv]) -> Callable[..., 
         if config.get(NATIVE_ATARI):
             shown = {"render_mode": "human"} if given["should_render"] else {}
             given["vec_env_cls"] = native_atari(given["env_id"], shown | env_kwargs, given["log_dir"])
-        return attach_masks(create_test_env(**given))
+        env = create_test_env(**given)
+        model = _CHOSEN_MODELS.pop(Path(given["stats_path"] or "").parent, None)
+        normalizer = unwrap_vec_normalize(env)
+        if model and normalizer and (statistics := AGENTS[config[OURS]].load(model, device="cpu")._statistics):
+            restore_statistics(normalizer, statistics)
+        return attach_masks(env)
 
     return create

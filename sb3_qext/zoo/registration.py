@@ -10,11 +10,12 @@ import importlib.util
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from sb3_qext.zoo.agents import AGENTS
 from sb3_qext.zoo.goals import with_goal_buffer
-from sb3_qext.zoo.playback import with_our_test_envs
+from sb3_qext.zoo.playback import noting_the_model, with_our_test_envs
 from sb3_qext.zoo.tuning import convert, sample
 
 _ROBOTICS_ID = re.compile(r"(--env=)?(Fetch|PointMaze|AntMaze|Hand|AdroitHand|FrankaKitchen)\w*-v\d+")
@@ -37,7 +38,8 @@ def register_agents() -> None:
     from rl_zoo3.utils import ALGOS
 
     ALGOS.update(AGENTS)
-    _patch_test_envs()
+    _extend("create_test_env", with_our_test_envs)
+    _extend("get_model_path", noting_the_model)
     # It takes 0.2 s and prints a notice, so only a command that names one of its envs pays for it.
     if any(map(_ROBOTICS_ID.fullmatch, sys.argv)) and importlib.util.find_spec("gymnasium_robotics"):
         importlib.import_module("gymnasium_robotics")
@@ -73,12 +75,13 @@ def _name_missing_extras(arguments: list[str]) -> None:
 
 
 @functools.cache
-def _patch_test_envs() -> None:
-    original = sys.modules["rl_zoo3.utils"].create_test_env
-    patched = with_our_test_envs(original)
+def _extend(function: str, extension: Callable[[Any], Any]) -> None:
+    """Replace a function of ``rl_zoo3.utils``, once, in each of the Zoo's modules that has imported it."""
+    original = getattr(sys.modules["rl_zoo3.utils"], function)
+    patched = extension(original)
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "rl_zoo3" and vars(module).get("create_test_env") is original:
-            vars(module)["create_test_env"] = patched
+        if name.partition(".")[0] == "rl_zoo3" and vars(module).get(function) is original:
+            vars(module)[function] = patched
 
 
 def _new_manager(cls: type, args: Any = None, algo: str | None = None, *_: Any, **__: Any) -> Any:

@@ -31,20 +31,20 @@ def whole_numbers(*shape, transposed=False):
     return th.randint(-4, 5, shape, generator=generator).float()
 
 
-@given(SIDES, SIDES, SIDES, st.booleans(), st.booleans(), st.booleans(), st.booleans())
-def test_every_route_of_a_product_gives_its_value_and_layout(m, k, n, left_t, right_t, has_bias, relu):
+@given(SIDES, SIDES, SIDES, st.booleans(), st.booleans(), st.booleans())
+def test_every_route_of_a_product_gives_its_value_and_layout(m, k, n, left_t, right_t, has_bias):
     left, right = whole_numbers(m, k, transposed=left_t), whole_numbers(k, n, transposed=right_t)
     bias = whole_numbers(n) if has_bias else None
     expected = left @ right + (bias if has_bias else 0)
-    result = kernels.product(left, right, bias, relu)
-    assert th.equal(result, expected.relu() if relu else expected)
+    result = kernels.product(left, right, bias)
+    assert th.equal(result, expected)
     assert result.is_contiguous()
 
 
 @pytest.mark.parametrize("side", [3, 20, 130])
 def test_a_relu_passes_nan_on(side):
     left = th.full((64, side), th.nan)
-    assert kernels.product(left, whole_numbers(side, side, transposed=True), relu=True).isnan().all()
+    assert compiled(lambda x, y: ((x @ y).relu(),), left, whole_numbers(side, side, transposed=True))[0].isnan().all()
 
 
 def test_compiled_products_are_exact_on_whole_numbers():

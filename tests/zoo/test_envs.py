@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_qext import GoalRelabelingBuffer
 
@@ -29,6 +30,16 @@ def test_frames_are_stacked_once_inside_the_normalizer_also_on_resuming(zoo):
     zoo(f"train --algo c51 {zoo.small_config(normalize=True, frame_stack=3)}")
     zoo("train --algo c51 -i logs/c51/CartPole-v1_1/CartPole-v1.zip -n 4")
     assert zoo.model("c51", "CartPole-v1", 2)._statistics["observations"][""]["mean"].shape == (12,)
+
+
+@pytest.mark.parametrize("command", ["enjoy", "record_video"])
+@pytest.mark.parametrize(("choice", "step"), [("", 20), ("--load-checkpoint 12", 12), ("--load-best", 15)])
+def test_a_model_is_played_with_the_statistics_of_its_own_step(zoo, monkeypatch, command, choice, step):
+    zoo(f"train --algo c51 {zoo.small_config(normalize=True)} --save-freq 12 --eval-freq 15 --eval-episodes 1")
+    counts, reset = [], VecNormalize.reset
+    monkeypatch.setattr(VecNormalize, "reset", lambda env: counts.append(env.obs_rms.count) or reset(env))
+    zoo(f"{command} --algo c51 --env CartPole-v1 -f logs --no-render -n 2 {choice}")
+    assert round(counts[0]) == step + 1  # the first reset counts too
 
 
 def test_success_is_reported_by_evaluation_and_enjoy(zoo):

@@ -33,12 +33,12 @@ def computed_once(tensor: th.Tensor) -> th.Tensor:
     return tensor.as_strided(tensor.shape, tensor.stride())
 
 
-def product(left: th.Tensor, right: th.Tensor, bias: th.Tensor | None = None, relu: bool = False) -> th.Tensor:
-    """``left @ right + bias``, and perhaps its ReLU, by the fastest route for these shapes."""
+def product(left: th.Tensor, right: th.Tensor, bias: th.Tensor | None = None) -> th.Tensor:
+    """``left @ right + bias``, by the fastest route for these shapes."""
     (n_rows, depth), n_columns = left.shape, right.shape[1]
     work, narrow = n_rows * depth * n_columns, _FUSED_MAX_SIDE
     if _suits_onednn(left, right, bias):
-        result, bias = LINEAR(left.contiguous(), right.T, bias), None  # its own ReLU would turn NaN into 0
+        result, bias = LINEAR(left.contiguous(), right.T, bias), None  # a ReLU fused into it would turn NaN into 0
     # Loops and MKL alike are fast only if their wide axis is the one that is contiguous in memory.
     elif n_columns <= narrow < n_rows and left.stride(0) == 1:
         result = product(right.T, left.T).T.contiguous()
@@ -48,8 +48,7 @@ def product(left: th.Tensor, right: th.Tensor, bias: th.Tensor | None = None, re
         result = computed_once((left[:, :, None] * right).sum(1).contiguous())
     else:
         result = left @ right
-    result = result if bias is None else result + bias
-    return computed_once(result.relu()) if relu else result
+    return result if bias is None else result + bias
 
 
 def quotient(tensor: th.Tensor, scalar: th.Tensor) -> th.Tensor:

@@ -28,9 +28,6 @@ def rewrite(graph: fx.Graph) -> None:
         if node.target in (_aten.mm.default, _aten.addmm.default) and value.is_floating_point() and not node.kwargs:
             *bias, left, right = node.args
             node.target, node.args = kernels.product, (left, right, *bias)
-        elif node.target is _aten.relu.default and _only_feeds(product := node.prev, node, kernels.product):
-            node.target, node.args, node.kwargs = kernels.product, product.args, {"relu": True}
-            graph.erase_node(product)
         elif node.target is _aten.div.Tensor and value.dtype == th.float32 and _scales_roots(node):
             node.target = kernels.quotient
         elif node.target is _aten.linalg_vector_norm.default and _is_whole_norm(node):
@@ -45,8 +42,9 @@ def rewrite(graph: fx.Graph) -> None:
         # Fused, the clipping factor and Adam's bias correction are recomputed for every vector of weights.
         is_broadcast = not value.dim() and not all(_has_axes(user, 0) for user in node.users)
         is_matched = _storage(node) in matched and value.is_floating_point()
+        is_activation = node.target is _aten.relu.default and _only_feeds(node.prev, node, kernels.product)
         # Fused with the change to channels-last, a gather of frames goes byte by byte, and takes 30 times as long.
-        if is_broadcast or is_matched or (value.dim() >= 4 and node.target in _GATHERS):
+        if is_broadcast or is_matched or is_activation or (value.dim() >= 4 and node.target in _GATHERS):
             _apply(kernels.computed_once, node)
 
 
@@ -71,7 +69,7 @@ def _apply(function: Callable[[th.Tensor], th.Tensor], node: fx.Node) -> None:
 
 def _only_feeds(source: fx.Node, reader: fx.Node, *targets: object) -> bool:
     """Whether ``source`` is one of these operators, and has no other reader."""
-    return source.target in targets and list(source.users) == [reader] and "relu" not in source.kwargs
+    return source.target in targets and list(source.users) == [reader]
 
 
 def _scales_roots(node: fx.Node) -> bool:
