@@ -9,9 +9,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.utils import LinearSchedule
 
-from benchmarks.evaluation import evaluate
 from sb3_qext import PCL, QTOpt
 
 SHARED = {
@@ -46,8 +46,9 @@ def random_episodes(env_id: str, count: int, seed: int) -> Iterator[dict[str, An
 
 
 def held_out_success(model: QTOpt, n_episodes: int) -> float:
-    """On objects that no logged episode holds."""
-    return evaluate(model, make_vec_env("GraspingTest-v0", 20, seed=10_000), n_episodes).success
+    """On objects that no logged episode holds. An episode's return is 1 for a grasp, and else 0."""
+    rewards, _ = evaluate_policy(model, make_vec_env("GraspingTest-v0", 20, seed=10_000), n_episodes)
+    return float(np.mean(rewards))
 
 
 class Curve(BaseCallback):

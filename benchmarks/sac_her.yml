@@ -17,6 +17,7 @@ PointMaze_UMaze-v3:
   policy: MultiInputPolicy
   learning_rate: 0.001
   learning_starts: 30000
+  env_wrapper: sb3_qext.zoo.envs.ReportSuccess
   batch_size: 128
   gamma: 0.99
   replay_buffer_class: HerReplayBuffer

@@ -41,14 +41,18 @@ MountainCar-v0:
 LunarLander-v3:
   n_timesteps: 100_000
   policy: MlpPolicy
-  buffer_size: 100_000
-  learning_rate: lin_2e-3
+  buffer_size: 50_000
+  learning_rate: lin_1e-3
+  learning_starts: 3_000
+  batch_size: 128
   gamma: 0.997
   n_steps: 8
   train_freq: 2
-  target_update_interval: 100
+  target_update_interval: 200
+  target_mode: double
+  exploration_fraction: 0.25
   policy_kwargs:
-    net_arch: [128, 128]
+    net_arch: [256, 256]
 
 # Bellemare et al. 2017. The full buffer takes about 7.1 GB.
 atari:
@@ -74,8 +78,9 @@ default:
   n_timesteps: 100_000
   policy: MlpPolicy
   learning_rate: lin_2e-3
-  n_steps: 3
   train_freq: 2
-  target_update_interval: 100
+  target_update_interval: 1_000
+  target_mode: double
+  exploration_fraction: 0.3
   policy_kwargs:
     net_arch: [128, 128]

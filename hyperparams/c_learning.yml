@@ -27,12 +27,17 @@ PointMaze_Medium-v3:
   n_timesteps: 300_000
   policy: MultiInputPolicy
   learning_rate: lin_1e-3
-  learning_starts: 60_000
+  learning_starts: 30_000
   batch_size: 128
+  gamma: 0.98
+  train_freq: 2
   tau: 0.01
   max_ratio: 50
   noise_type: ornstein-uhlenbeck
   noise_std: 0.5
+  replay_buffer_kwargs:
+    relabel_next: 0.4
+    relabel_future: 0.1
   policy_kwargs:
     net_arch: [128, 128, 128]
     min_log_std: -1
@@ -40,14 +45,14 @@ PointMaze_Medium-v3:
 parking-v0:
   n_timesteps: 100_000
   policy: MultiInputPolicy
-  learning_rate: 3e-4
+  learning_rate: lin_1e-3
+  learning_starts: 5_000
   batch_size: 256
   gamma: 0.95
-  replay_buffer_kwargs:
-    relabel_next: 0.3
-    relabel_future: 0.2
+  tau: 0.02
   policy_kwargs:
-    net_arch: [256, 256]
+    net_arch: [128, 128, 128]
+    min_log_std: -1.5
 
 default:
   n_timesteps: 100_000

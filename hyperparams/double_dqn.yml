@@ -79,9 +79,11 @@ atari:
 default:
   n_timesteps: 100_000
   policy: MlpPolicy
-  learning_rate: lin_2e-3
+  learning_rate: lin_1e-3
   n_steps: 3
   train_freq: 2
-  target_update_interval: 100
+  target_update_interval: 500
+  loss: mse
+  exploration_fraction: 0.3
   policy_kwargs:
     net_arch: [128, 128]

@@ -4,11 +4,17 @@ CartPole-v1:
   n_timesteps: 50_000
   policy: MlpPolicy
   buffer_size: 100_000
-  learning_rate: lin_2e-3
+  learning_rate: lin_1.5e-3
+  learning_starts: 500
   gamma: 0.995
   n_steps: 10
   train_freq: 2
+  target_update_interval: 100
+  target_mode: double
   loss: mse
+  normalize:
+    norm_obs: true
+    norm_reward: false
 
 Acrobot-v1:
   n_timesteps: 100_000
@@ -72,9 +78,15 @@ atari:
 default:
   n_timesteps: 100_000
   policy: MlpPolicy
-  learning_rate: lin_2e-3
+  learning_rate: lin_1e-3
   n_steps: 3
   train_freq: 2
-  target_update_interval: 100
+  target_update_interval: 500
+  target_mode: double
+  loss: mse
+  # Random actions find a rare reward sooner than the noise alone does.
+  exploration_initial_eps: 1
+  exploration_fraction: 0.3
+  exploration_final_eps: 0.05
   policy_kwargs:
     net_arch: [128, 128]

@@ -7,8 +7,10 @@ Pendulum-v1:
   gamma: 0.98
   tau: 0.02
   loss: mse
-  n_steps: 8
-  batch_size: 16
+  n_steps: 4
+  batch_size: 32
+  correction_coef: 0.5
+  detach_advantages: true
   policy_kwargs:
     net_arch: [64, 64]
 
@@ -18,14 +20,16 @@ MountainCarContinuous-v0:
   learning_rate: lin_1e-3
   learning_starts: 0
   train_freq: 2
-  n_steps: 8
+  n_steps: 4
   batch_size: 16
+  correction_coef: 0.5
+  detach_advantages: true
   tau: 0.02
   loss: mse
   exploration_initial_eps: 0
   exploration_final_eps: 0
   noise_type: ornstein-uhlenbeck
-  noise_std: 0.5
+  noise_std: 1.0  # at 0.5, some seeds never reach the flag
   normalize:
     norm_obs: true
     norm_reward: false
@@ -54,16 +58,23 @@ LunarLanderContinuous-v3:
 Reacher-v5:
   n_timesteps: 100_000
   policy: MlpPolicy
-  learning_rate: lin_1e-3
+  learning_rate: lin_2e-3
   gamma: 0.9
   train_freq: 2
   n_steps: 4
   batch_size: 16
+  correction_coef: 0.5
+  detach_advantages: true
   tau: 0.02
   loss: mse
+  exploration_final_eps: 0.02
   normalize:
     norm_obs: true
     norm_reward: false
+  policy_kwargs:
+    net_arch: [128, 128]
+    n_action_samples: 32
+    cem_iterations: 3
 
 Grasping-v0:
   n_timesteps: 100_000

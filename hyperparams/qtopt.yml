@@ -22,7 +22,7 @@ MountainCarContinuous-v0:
   exploration_initial_eps: 0
   exploration_final_eps: 0
   noise_type: ornstein-uhlenbeck
-  noise_std: 1.0
+  noise_std: 1.0  # at 0.5, some seeds never reach the flag
   normalize:
     norm_obs: true
     norm_reward: false
@@ -48,14 +48,19 @@ LunarLanderContinuous-v3:
 Reacher-v5:
   n_timesteps: 100_000
   policy: MlpPolicy
-  learning_rate: lin_1e-3
+  learning_rate: lin_2e-3
   gamma: 0.9
   train_freq: 2
   tau: 0.02
   loss: mse
+  exploration_final_eps: 0.02
   normalize:
     norm_obs: true
     norm_reward: false
+  policy_kwargs:
+    net_arch: [128, 128]
+    n_action_samples: 32
+    cem_iterations: 3
 
 Grasping-v0:
   n_timesteps: 100_000

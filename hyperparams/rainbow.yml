@@ -13,13 +13,17 @@ CartPole-v1:
 Acrobot-v1:
   n_timesteps: 100_000
   policy: MlpPolicy
-  buffer_size: 50_000
-  learning_rate: lin_3e-3
+  buffer_size: 30_000
+  learning_rate: lin_2e-3
+  batch_size: 128
   n_steps: 2
   train_freq: 2
-  target_update_interval: 100
+  # At 100, some seeds do not swing up for 60,000 steps.
+  target_update_interval: 300
+  priority_alpha: 0.2
   policy_kwargs:
     net_arch: [128, 128]
+    initial_sigma: 0.25
 
 MountainCar-v0:
   n_timesteps: 120_000
@@ -70,8 +74,12 @@ default:
   n_timesteps: 100_000
   policy: MlpPolicy
   learning_rate: lin_2e-3
-  n_steps: 3
   train_freq: 2
-  target_update_interval: 100
+  target_update_interval: 500
+  # Random actions find a rare reward sooner than the noise alone does.
+  exploration_initial_eps: 1
+  exploration_fraction: 0.3
+  exploration_final_eps: 0.05
   policy_kwargs:
     net_arch: [128, 128]
+    initial_sigma: 0.1
