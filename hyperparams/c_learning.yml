@@ -43,16 +43,24 @@ PointMaze_Medium-v3:
     min_log_std: -1
 
 parking-v0:
-  n_timesteps: 100_000
+  n_timesteps: 50_000
   policy: MultiInputPolicy
+  # Episodes of 100 steps. With the env's own 500, the buffer holds few episodes, and much standing still.
+  env_kwargs:
+    config:
+      duration: 20
   learning_rate: lin_1e-3
-  learning_starts: 5_000
+  learning_starts: 3_000
   batch_size: 256
-  gamma: 0.95
+  gamma: 0.9
   tau: 0.02
+  max_ratio: 100
+  replay_buffer_kwargs:
+    relabel_next: 0.3
+    relabel_future: 0.2
   policy_kwargs:
     net_arch: [128, 128, 128]
-    min_log_std: -1.5
+    min_log_std: -1
 
 default:
   n_timesteps: 100_000

@@ -14,16 +14,15 @@ Acrobot-v1:
   n_timesteps: 100_000
   policy: MlpPolicy
   buffer_size: 30_000
-  learning_rate: lin_2e-3
-  batch_size: 128
+  learning_rate: lin_1.5e-3
   n_steps: 2
   train_freq: 2
-  # At 100, some seeds do not swing up for 60,000 steps.
-  target_update_interval: 300
+  target_update_interval: 100
   priority_alpha: 0.2
   policy_kwargs:
     net_arch: [128, 128]
-    initial_sigma: 0.25
+    # With factorised noise, many seeds do not swing up for 30,000 steps or more.
+    noisy: independent
 
 MountainCar-v0:
   n_timesteps: 120_000
