@@ -13,12 +13,15 @@ CartPole-v1:
 Acrobot-v1:
   n_timesteps: 100_000
   policy: MlpPolicy
-  buffer_size: 30_000
-  learning_rate: lin_1.5e-3
+  buffer_size: 50_000
+  learning_rate: lin_2e-3
+  batch_size: 128
   n_steps: 2
   train_freq: 2
   target_update_interval: 100
   priority_alpha: 0.2
+  exploration_initial_eps: 0.1
+  exploration_final_eps: 0.1
   policy_kwargs:
     net_arch: [128, 128]
     # With factorised noise, many seeds do not swing up for 30,000 steps or more.
