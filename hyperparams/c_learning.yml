@@ -45,7 +45,7 @@ PointMaze_Medium-v3:
 parking-v0:
   n_timesteps: 50_000
   policy: MultiInputPolicy
-  # Episodes of 100 steps. With the env's own 500, the buffer holds few episodes, and much standing still.
+  # Episodes of 100 steps. With the env's own 500, the buffer holds few episodes and much standing still.
   env_kwargs:
     config:
       duration: 20
