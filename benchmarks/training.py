@@ -10,7 +10,7 @@ import gymnasium as gym
 import torch as th
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.tasks import fill, make_env, policy_for
+from benchmarks.tasks import fill, make_env, make_vector_env, policy_for
 from benchmarks.textbook import textbook
 from benchmarks.turns import Contender, Round, Row
 
@@ -42,9 +42,13 @@ _GIVEN_BARE = ("CartPole-v1", "Acrobot-v1", "LunarLander-v3", "Pendulum-v1")
 
 
 def build(agent: str, env_name: str, settings: dict[str, Any], n_envs: int = 1, stored: int = 0) -> Any:
-    """A model of any library with SB3's interface, past its warm-up."""
-    env = gym.make(env_name) if n_envs == 1 and env_name in _GIVEN_BARE else make_env(env_name, n_envs)
-    extra = {"compile_update": True} if agent.startswith("sb3_qext") else {}
+    """A model of any library with SB3's interface, past its warm-up. ``vector:`` names a native vector env."""
+    is_ours = agent.startswith("sb3_qext")
+    if env_name.startswith("vector:"):
+        env = make_vector_env(env_name.removeprefix("vector:"), n_envs, adapted=not is_ours)
+    else:
+        env = gym.make(env_name) if n_envs == 1 and env_name in _GIVEN_BARE else make_env(env_name, n_envs)
+    extra = {"compile_update": True} if is_ours else {}
     model = pkgutil.resolve_name(agent)(
         policy_for(env), env, seed=0, **textbook(agent.removeprefix("sb3_qext."), **extra | settings)
     )
@@ -133,7 +137,9 @@ def size_rows() -> list[Row]:
     large = dqn([400, 300, 200], batch_size=200, buffer_size=10_000)
     return [
         row("CartPole, 8 envs", "CartPole-v1", DEFAULTS, 16_000, both, n_envs=8),
-        row("CartPole, 64 envs", "CartPole-v1", DEFAULTS, 64_000, both, n_envs=64),
+        row("CartPole, 64 separate envs", "CartPole-v1", DEFAULTS, 64_000, both, n_envs=64),
+        row("CartPole, 64 envs in one vector env", "vector:CartPole-v1", DEFAULTS, 192_000, both, n_envs=64),
+        row("The same, 1,024 envs", "vector:CartPole-v1", DEFAULTS, 512_000, both, n_envs=1_024),
         row("CartPole, full buffer of 1M", "CartPole-v1", DEFAULTS, 5_000, sb3, stored=1_000_000),
         row("LunarLander, 400x300x200, batch 200", "LunarLander-v3", large, 1_000, both),
         row("The same, two threads", "LunarLander-v3", large, 1_000, both, threads=2),
