@@ -57,6 +57,14 @@ def overrides(instance: object, base: type, method: str) -> bool:
     return getattr(getattr(instance, method), "__func__", None) is not getattr(base, method)
 
 
+def has_replaced_methods(instance: object) -> bool:
+    """Whether any method of its class has been replaced on the instance itself."""
+    cls = type(instance)
+    return any(
+        callable(value) and inspect.isroutine(getattr(cls, name, None)) for name, value in vars(instance).items()
+    )
+
+
 def _definition(code: Any) -> Any:
     """The function or the class behind a callable."""
     if isinstance(code, functools.partial):

@@ -53,13 +53,16 @@ class ActionRule(nn.Module):
         if epsilon == 0:
             return best(observations)
         count = len(next(iter(observations.values())))
-        # With few envs, a list is several times as fast as NumPy.
-        exploits = [coin >= epsilon for coin in rng.random(count * len(actions.offsets)).tolist()]
-        if all(exploits):
+        if (n_coins := count * len(actions.offsets)) == 1:  # a number is several times as fast as an array
+            if rng.random() >= epsilon:
+                return best(observations)
+            return actions.random(rng, 1, legal_actions(observations, actions))
+        exploits = rng.random(n_coins) >= epsilon
+        if (n_exploits := np.count_nonzero(exploits)) == n_coins:
             return best(observations)
         chosen = actions.random(rng, count, legal_actions(observations, actions))
-        if any(exploits):
-            _by_coin(chosen, actions)[exploits] = _by_coin(best(observations), actions)[exploits]
+        if n_exploits:
+            np.copyto(_by_coin(chosen, actions).T, _by_coin(best(observations), actions).T, "unsafe", exploits)
         return chosen
 
 

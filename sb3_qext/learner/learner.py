@@ -4,8 +4,6 @@ import copy
 import dataclasses
 import functools
 import os
-import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeVar
@@ -19,7 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.utils import ConstantSchedule, configure_logger, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
@@ -40,18 +38,21 @@ from sb3_qext.core.arguments import (
 )
 from sb3_qext.core.files import PathOrFile
 from sb3_qext.core.generators import Generators
+from sb3_qext.core.infos import ArrayInfos, Infos
 from sb3_qext.core.normalization import Statistics, read_statistics
 from sb3_qext.core.observations import Arrays, keyed
 from sb3_qext.core.purity import is_library_code, is_pure, overrides
 from sb3_qext.datasets import env_or_stand_in, fill_buffer, with_inferred_space
 from sb3_qext.learner import options, persistence
-from sb3_qext.learner.acting import WatchedChoice, ask_users_predict
-from sb3_qext.learner.action_rule import ActionRule
+from sb3_qext.learner.acting import ask_users_predict
 from sb3_qext.learner.clock import Clock, Run
 from sb3_qext.learner.execution import Execution
 from sb3_qext.learner.export import check_export_follows, export_onnx
-from sb3_qext.learner.loop import Loop
-from sb3_qext.learner.memory.state import Choose, RunningState
+from sb3_qext.learner.loops.collector import Collector
+from sb3_qext.learner.loops.loop import Loop, unless_empty
+from sb3_qext.learner.loops.offline import run_offline
+from sb3_qext.learner.loops.rollout import collect_unwatched
+from sb3_qext.learner.memory.state import Choose
 from sb3_qext.learner.metrics import record_settings
 from sb3_qext.learner.objective import LossTerm, Objective, Settings, TrainingPass, settings_reader
 from sb3_qext.learner.policy import Observation, Policy
@@ -60,11 +61,9 @@ from sb3_qext.learner.update import Update
 from sb3_qext.replay import access
 from sb3_qext.replay.batch import Batch
 from sb3_qext.replay.buffer import StepBuffer
-from sb3_qext.replay.files import check_loaded_buffer, load_buffer, save_buffer
 from sb3_qext.replay.sources import BatchSource, Needs, default_source
 from sb3_qext.vec_env import BadStepError, EnvAdapter, as_vec_env, with_statistics
 from sb3_qext.vec_env.backlog import Row
-from sb3_qext.vec_env.vector import Infos
 
 SelfT = TypeVar("SelfT", bound="Learner")
 
@@ -316,7 +315,7 @@ class Learner(OffPolicyAlgorithm):
 
     def _forget_episodes(self) -> None:
         """Wherever the stored episodes break off, a recurrent policy starts anew too."""
-        self._running = RunningState(self.n_envs, self.policy.state_size) if self.policy.is_recurrent else None
+        self._collector = Collector(self.policy, self.n_envs, self._generators)
 
     def _needs(self) -> Needs:
         """What every batch must hold."""
@@ -410,28 +409,11 @@ class Learner(OffPolicyAlgorithm):
                     self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
                 callback = self._init_callback(callback, progress_bar)
                 self._begin(callback, gradient_steps)
-                self._run_offline(callback, interval)
+                run_offline(self, callback, interval)
             self._end()
         finally:
             self._switch_runs()
         return self
-
-    def _run_offline(self, callback: BaseCallback, log_interval: int | None) -> None:
-        first, start = self.num_timesteps, time.perf_counter()
-        # SB3's progress bar reads its length from here.
-        callback.on_training_start({"self": self, "total_timesteps": self._total_timesteps}, {})
-        while self.num_timesteps < self._total_timesteps:
-            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-            self._advance(self._steps_per_update())
-            self.train(1)
-            self.num_timesteps += 1
-            if not callback.on_step():
-                break
-            if log_interval is not None and self.num_timesteps % log_interval == 0:
-                self._record_training(diagnostics=bool(self.logger.output_formats))
-                self.logger.record("time/fps", int((self.num_timesteps - first) / (time.perf_counter() - start)))
-                self.logger.dump(self.num_timesteps)
-        callback.on_training_end()
 
     def _switch_runs(self) -> None:
         """Between online and offline learning, which share SB3's counters."""
@@ -484,7 +466,7 @@ class Learner(OffPolicyAlgorithm):
 
     def _begin(self, callback: BaseCallback, n_updates: float) -> None:
         """Prepare for a loop of about so many updates. Since the last one, the user may have changed anything."""
-        self._loop.attach(callback, self._masked and not self._has_own_predict(), is_subclass=not is_library_code(self))
+        self._loop.attach(callback, self, needs_masks=self._masked and not self._has_own_predict())
         self._bind_networks()
         self._plan(n_updates)
         record_settings(self.logger, self)
@@ -506,13 +488,27 @@ class Learner(OffPolicyAlgorithm):
     def _steps_per_update(self) -> float:
         return options.steps_per_update(self.train_freq, self.gradient_steps, self.n_envs)
 
-    # One env step. SB3's collect_rollouts, whose local variables callbacks rely on, calls the next three in turn.
+    # One env step. A rollout calls _sample_action, _store_transition and _on_step in turn.
 
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
-        if self._loop.is_running:
-            return super().collect_rollouts(*args, **kwargs)
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """Where the user's code may look on, this is SB3's own method, with its local variables and its infos."""
+        loop, arguments = self._loop, (train_freq, replay_buffer, action_noise, learning_starts, log_interval)
+        if not loop.is_watched:
+            step = self._adapter.stepper(needs_dicts=not access.takes_arrays(replay_buffer))  # type: ignore[union-attr]
+            return collect_unwatched(self, env, unless_empty(callback), *arguments, step)
+        if loop.is_running:
+            return super().collect_rollouts(env, callback, *arguments)
         with self._current_adapter().watching():  # for a loop that the user has written
-            return super().collect_rollouts(*args, **kwargs)
+            return super().collect_rollouts(env, callback, *arguments)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
@@ -523,32 +519,22 @@ class Learner(OffPolicyAlgorithm):
             loop.uses_predict = self._has_own_predict()
         if loop.runs_users_code:
             self._execution.check_actor()
-        last: Any = self._last_obs
-        observations = keyed(last) | legal
         best: Choose = functools.partial(self._execution.act, policy)
-        rng = self._generators.exploration
-        if loop.uses_predict and self.num_timesteps >= learning_starts:
-            best = functools.partial(ask_users_predict, self.predict, policy, deterministic=False)
-        if running := self._running:
-            best = running.advance(best, observations)
-        if self.num_timesteps < learning_starts:
-            actions = ActionRule.explore(policy.action_rule, best, observations, policy.actions, 1.0, rng)
-        elif loop.uses_predict:
-            actions = best(observations)
-        else:
-            epsilon = 1.0 if loop.is_blind and not self._n_updates else self.exploration_rate
-            starts = self._last_episode_starts
-            if self.n_steps is None:
-                best = watched = WatchedChoice(best)
-            actions = policy.action_rule.explore(best, observations, policy.actions, epsilon, rng, starts)
-            if self.n_steps is None:
-                loop.greedy = watched.matches(actions)
-        if action_noise is not None:
-            loop.greedy = False
-            with self._generators.as_numpy_global():
-                actions = (actions + np.reshape(action_noise(), (len(actions), -1))).clip(-1, 1)
-        if running:
-            running.note(actions)
+        epsilon: float | None = 1.0 if loop.is_blind and not self._n_updates else self.exploration_rate
+        warms_up = self.num_timesteps < learning_starts
+        if loop.uses_predict and not warms_up:
+            best, epsilon = functools.partial(ask_users_predict, self.predict, policy, deterministic=False), None
+        last: Any = self._last_obs
+        actions = self._collector.choose(
+            policy,
+            best,
+            keyed(last) | legal,
+            warms_up,
+            epsilon,
+            self._last_episode_starts,
+            action_noise,
+            self.n_steps is None,
+        )
         return policy.actions.to_env(actions), actions
 
     def _store_transition(
@@ -558,23 +544,17 @@ class Learner(OffPolicyAlgorithm):
         new_obs: Any,
         reward: np.ndarray,
         dones: np.ndarray,
-        infos: list[dict[str, Any]],
+        infos: Infos | ArrayInfos,
     ) -> None:
         adapter: Any = self._adapter
-        greedy, self._loop.greedy = self._loop.greedy, False
-        observation, successor, raw_reward = adapter.read_step(
-            self._last_obs, self._last_original_obs, new_obs, reward, dones, infos
-        )
-        if row := adapter.row_to_store((observation, successor, buffer_action, raw_reward, dones, infos, greedy)):
-            access.add_step(replay_buffer, *row)
+        step = adapter.read_step(self._last_obs, self._last_original_obs, new_obs, reward, dones, infos)
+        row = self._collector.store(replay_buffer, adapter, step, buffer_action, dones, infos)
         self._note_step(buffer_action, reward, dones, infos, row)
-        if self._running:
-            self._running.clear(dones)
         normalizer, self._last_episode_starts, self._clock.open_step = self._vec_normalize_env, dones, 0
         self._last_obs, self._last_original_obs = new_obs, new_obs if normalizer is None else normalizer.old_obs
 
     def _note_step(
-        self, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: Infos, row: Row | None
+        self, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: Infos | ArrayInfos, row: Row | None
     ) -> None:
         """
         Runs after each env step, while ``_last_obs`` is still the state before it.
@@ -740,8 +720,16 @@ class Learner(OffPolicyAlgorithm):
     # Logs
 
     def dump_logs(self) -> None:
+        if self._loop.logs_nothing:
+            self._execution.raise_if_diverged()
+            self._logger.dump(self.num_timesteps)
+            return
+        self._record_rollout()
         self._record_training(diagnostics=bool(self.logger.output_formats))
         super().dump_logs()
+
+    def _record_rollout(self) -> None:
+        """Log what a family knows of its episodes, besides SB3's means."""
 
     def _record_training(self, diagnostics: bool) -> None:
         execution = self._execution
@@ -804,7 +792,7 @@ class Learner(OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         """The parts are saved by :meth:`_state_of_parts`, or built again."""
-        parts = ["_clock", "_adapter", "_generators", "_targets", "_execution", "_loop", "_running", "lr_schedule"]
+        parts = ["_clock", "_adapter", "_generators", "_targets", "_execution", "_loop", "_collector", "lr_schedule"]
         facts = ["_masked", "_transposed", "_statistics", "_chosen"]
         return [*super()._excluded_save_params(), *parts, *facts]
 
@@ -912,10 +900,7 @@ class Learner(OffPolicyAlgorithm):
 
         :param path: A path or an open file
         """
-        if self.replay_buffer is None:
-            raise ValueError("There is no replay buffer to save, since the model has no env.")
-        step = self._clock.online_steps(self.num_timesteps)
-        save_buffer(self.replay_buffer, path, {"algorithm": self.algorithm, "num_timesteps": step})
+        persistence.write_buffer(self, path, self._clock.online_steps(self.num_timesteps))
 
     def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
         """
@@ -924,23 +909,7 @@ class Learner(OffPolicyAlgorithm):
         :param path: A path or an open file
         :param truncate_last_traj: Has no effect. An unfinished episode always ends there, as a truncation.
         """
-
-        def check(buffer: ReplayBuffer) -> None:
-            spaces_ = self.observation_space, self.policy.actions.space
-            check_loaded_buffer(buffer, self.replay_buffer_class, *spaces_, self.n_envs)
-            self._check_buffer(buffer)
-            if self.env is not None:
-                access.check_memory(buffer)  # it keeps its saved size, and this machine may be smaller
-
-        buffer, saved_by = load_buffer(path, check)
-        step = self._clock.online_steps(self.num_timesteps)
-        if step and saved_by.get("algorithm") == self.algorithm and saved_by["num_timesteps"] != step:
-            message = f"{path} was saved at step {saved_by['num_timesteps']}, and the model at step {step}."
-            warnings.warn(message, stacklevel=2)
-        if (saved_by.get("algorithm"), saved_by.get("num_timesteps")) != (self.algorithm, step):
-            access.forget_greedy(buffer)
-        buffer.device = self.device
-        self.replay_buffer = buffer
+        self.replay_buffer = persistence.read_buffer(self, path, self._clock.online_steps(self.num_timesteps))
         self._attach_env()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -123,6 +123,11 @@ def check_memory(buffer: ReplayBuffer | None) -> None:
         buffer.check_memory()
 
 
+def takes_arrays(buffer: ReplayBuffer) -> bool:
+    """Whether :func:`add_step` may give this buffer :class:`ArrayInfos`."""
+    return type(buffer) is StepBuffer and "add" not in vars(buffer)
+
+
 def add_step(
     buffer: Any,
     observation: Arrays,
@@ -130,7 +135,7 @@ def add_step(
     actions: np.ndarray,
     rewards: np.ndarray,
     dones: np.ndarray,
-    infos: list[dict[str, Any]],
+    infos: Any,
     greedy: np.ndarray | bool = False,
 ) -> None:
     """Add one step of every env. The buffer gets observations in SB3's form, unless action masks come with them."""

@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_qext.core.arguments import COUNT, FLAG, FRACTION, OrNone, Range
 from sb3_qext.core.draws import Draws
 from sb3_qext.core.files import FORMAT_VERSION, check_format_version
+from sb3_qext.core.infos import timed_out
 from sb3_qext.core.normalization import Normalizer
 from sb3_qext.core.observations import ACTION_MASK, Arrays, Observations, keyed, subspaces, unkeyed
 from sb3_qext.replay.arrays import USE_SB3S_BUFFER, StoredArray
@@ -219,13 +220,13 @@ class StepBuffer(ReplayBuffer):
         if self._sure_rows < 1:
             self._prepare_add()
         self._sure_rows -= 1
-        ended, endings = np.asarray(done).ravel().nonzero()[0].tolist(), self._no_endings
+        done = np.asarray(done).ravel()
+        ended, endings = done.nonzero()[0].tolist(), self._no_endings
         if ended:
             endings = endings.copy()
-            for env in ended:
-                endings[env, 0] = 1
-                if self.handle_timeout_termination and infos[env].get("TimeLimit.truncated"):
-                    endings[env, 1] = 1
+            endings[:, 0] = done
+            if self.handle_timeout_termination:
+                endings[:, 1] = timed_out(done, infos)
         fields = [action.reshape(self.n_envs, self.action_dim), reward, endings, self.adding_greedy]
         self._add(keyed(obs), keyed(next_obs), fields, ended, infos)
 

@@ -4,15 +4,17 @@ import contextlib
 import inspect
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 
+from sb3_qext.core.infos import ArrayInfos, Infos
 from sb3_qext.core.normalization import observation_moments
 from sb3_qext.core.observations import ACTION_MASK, WHOLE, Arrays, keyed
-from sb3_qext.vec_env.autoreset import IdleStepVecEnv, from_vector_env, is_supersuit_adapter
+from sb3_qext.core.purity import has_replaced_methods
+from sb3_qext.vec_env.autoreset import IdleStepVecEnv, PartialResetVecEnv, from_vector_env, is_supersuit_adapter
 from sb3_qext.vec_env.backlog import Backlog, Row
 from sb3_qext.vec_env.checks import check_finite, final_observations
 from sb3_qext.vec_env.masks import ActionMasks
@@ -47,6 +49,7 @@ class EnvAdapter:
         *wrappers, innermost = layers(env)
         self._idling = innermost if isinstance(innermost, IdleStepVecEnv) else None
         self._backlog, self._n_resets = Backlog(env.num_envs), 0
+        self._gives_arrays = False
         # Each wrapper that holds SuperSuit's VecEnv, with the one of ours that stands in for it during training
         self._stand_ins = [
             (wrapper, from_vector_env(inner, monitor=False))
@@ -81,6 +84,13 @@ class EnvAdapter:
         """Check the observation that training starts from, and read its masks."""
         check_finite(keyed(observation), "observation")
         self.legal = {} if self._masks is None else {ACTION_MASK: self._masks.current()}
+        is_bare = isinstance(self.env, IdleStepVecEnv | PartialResetVecEnv) and not has_replaced_methods(self.env)
+        self._gives_arrays = is_bare and not self.masked
+
+    def stepper(self, needs_dicts: bool) -> Callable[[np.ndarray], tuple[Any, np.ndarray, np.ndarray, Any]]:
+        """The env's ``step``, or if no wrapper and no mask needs a dict for each env either, one with ArrayInfos."""
+        env = self.env
+        return env.step_arrays if self._gives_arrays and not needs_dicts else env.step  # type: ignore[attr-defined]
 
     def read_step(
         self,
@@ -89,7 +99,7 @@ class EnvAdapter:
         new_observation: Any,
         rewards: np.ndarray,
         dones: np.ndarray,
-        infos: list[dict[str, Any]],
+        infos: Infos | ArrayInfos,
     ) -> tuple[Arrays, Arrays, np.ndarray]:
         """
         The raw observations, successors and rewards of the step that the envs have just made.
@@ -102,6 +112,13 @@ class EnvAdapter:
         :raises BadStepError: If the step must not be learned from
         """
         observation, successor = keyed(last_observation), keyed(new_observation)
+        if isinstance(infos, ArrayInfos):
+            raw = successor if self._idling else infos.finals  # an idle env's final observation came a step ago
+            check_finite(successor, "observation")
+            if raw is not successor:
+                check_finite(raw, "final observation")
+            check_finite({WHOLE: rewards}, "reward")
+            return observation, raw, rewards
         finals = self.final_observations(dones, infos)
         if self.normalizer is not None:
             observation, successor = self._raw(observation, last_raw), self._raw(successor, self.normalizer.old_obs)
@@ -132,10 +149,13 @@ class EnvAdapter:
         if self._n_resets != self._idling.n_resets:
             self._n_resets = self._idling.n_resets
             self._backlog.cut()
-        *step, dones, infos, greedy = row
-        return self._backlog.exchange((*step, self._idling.ended, infos, greedy), ~dones)  # type: ignore[arg-type]
+        observation, successor, actions, rewards, idle, infos, greedy = row
+        last = self._idling.last_step
+        if isinstance(infos, ArrayInfos):
+            infos = ArrayInfos(last.timeouts, successor)
+        return self._backlog.exchange((observation, successor, actions, rewards, last.ended, infos, greedy), ~idle)
 
-    def final_observations(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> dict[int, Arrays]:
+    def final_observations(self, dones: np.ndarray, infos: Infos) -> dict[int, Arrays]:
         """The raw last observation of each episode that the last step has ended, by env."""
         finals = final_observations(dones, infos)
         if self.normalizer is None:
@@ -167,7 +187,7 @@ def _put_under(wrapper: VecEnvWrapper, venv: Any, until: contextlib.ExitStack) -
     wrapper.venv = venv
 
 
-def _warn_of_lost_finals(finals: dict[int, Arrays], successor: Arrays, infos: list[dict[str, Any]]) -> None:
+def _warn_of_lost_finals(finals: dict[int, Arrays], successor: Arrays, infos: Infos) -> None:
     """The VecEnv of EnvPool's examples, which many have copied, writes each reset over the final observation."""
     key = next(iter(successor))
     for env, final in finals.items():

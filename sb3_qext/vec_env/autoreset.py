@@ -12,10 +12,11 @@ from gymnasium.vector import (
     VectorWrapper,
 )
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from sb3_qext.core.infos import ArrayInfos, Infos
 from sb3_qext.core.observations import Arrays, unkeyed
-from sb3_qext.vec_env.vector import GymVecEnv, Infos, is_pool, split_infos, vector_layers
+from sb3_qext.vec_env.vector import GymVecEnv, VectorStep, is_pool, split_infos, vector_layers
 
 #: What these wrappers keep for each env. They clear it for all envs when only some are reset, so it is put back.
 _RUNNING_TOTALS = {
@@ -54,8 +55,12 @@ def from_vector_env(env: Any, monitor: bool = True) -> GymVecEnv:
 class SameStepVecEnv(GymVecEnv):
     """The env has reset already, and reports the final observations in its infos."""
 
-    def _restart(self, observation: Arrays, ended: np.ndarray, infos: Infos) -> np.ndarray:
-        for env in ended.nonzero()[0].tolist():
+    def step_wait(self) -> VecEnvStepReturn:
+        step = self._step()
+        infos = self._infos(step)
+        for env, episode in step.episodes.items():
+            infos[env].setdefault("episode", episode)
+        for env in step.envs.tolist():
             info = infos[env]
             final = info.pop("final_obs", info.get("terminal_observation"))  # the second is SuperSuit's name
             last_info = info.pop("final_info", None) or {}
@@ -63,21 +68,35 @@ class SameStepVecEnv(GymVecEnv):
             info.update(last_info, **{"TimeLimit.truncated": info["TimeLimit.truncated"]})
             if final is not None:
                 info["terminal_observation"] = unkeyed(self._read(final))
-        return ended
+        return unkeyed(step.observation), step.rewards, step.ended, infos
 
 
 class PartialResetVecEnv(GymVecEnv):
     """The envs that have ended are reset at once, and the others are left alone."""
 
-    def _restart(self, observation: Arrays, ended: np.ndarray, infos: Infos) -> np.ndarray:
-        if envs := ended.nonzero()[0].tolist():
-            self._keep_finals(observation, envs, infos)
-            firsts, reset_infos = self._reset_some(ended)
-            for key, rows in observation.items():
-                rows[ended] = firsts[key]
-            for env, info in zip(envs, reset_infos, strict=True):
-                self.reset_infos[env] = info
-        return ended
+    def step_wait(self) -> VecEnvStepReturn:
+        step = self._step()
+        infos, envs = self._infos(step), step.envs.tolist()
+        self._add_endings(step, [infos[env] for env in envs])
+        return self._restart(step), step.rewards, step.ended, infos
+
+    def step_arrays(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, ArrayInfos]:
+        """As ``step``, but with no dict for each env."""
+        self.step_async(actions)
+        infos = self._array_infos(step := self._step())
+        return self._restart(step), step.rewards, step.ended, infos
+
+    def _restart(self, step: VectorStep) -> Any:
+        """The observation with a first one in the place of each final one."""
+        if not len(step.envs):
+            return unkeyed(step.observation)
+        firsts, reset_infos = self._reset_some(step.ended)
+        observation = {key: rows.copy() for key, rows in step.observation.items()}
+        for key, rows in observation.items():
+            rows[step.envs] = firsts[key]
+        for env, info in zip(step.envs.tolist(), reset_infos, strict=True):
+            self.reset_infos[env] = info
+        return unkeyed(observation)
 
     def _reset_some(self, ended: np.ndarray) -> tuple[Arrays, Infos]:
         """The first observations and infos of the envs that have ended, and of no others."""
@@ -89,9 +108,8 @@ class PartialResetVecEnv(GymVecEnv):
         observation, given = self.vector.reset(options={"reset_mask": ended.copy()})
         for layer, name, before in totals:
             getattr(layer, name)[~ended] = before[~ended]
-        infos = split_infos(given, self.num_envs)
         firsts = {key: rows[ended] for key, rows in self._read(observation).items()}
-        return firsts, [infos[env] for env in ended.nonzero()[0]]
+        return firsts, split_infos(given, self.num_envs, ended.nonzero()[0])
 
 
 class PoolVecEnv(PartialResetVecEnv):
@@ -106,11 +124,10 @@ class PoolVecEnv(PartialResetVecEnv):
         observation, *_, given = self.vector.step(np.asarray(self._actions)[ids], ids)
         return self._read(observation), split_infos(given, len(ids))
 
-    def _monitor(self, rewards: np.ndarray, ended: np.ndarray, given: Any, infos: Infos) -> None:
+    def _monitor(self, rewards: Any, ended: np.ndarray, timeouts: np.ndarray, given: Any) -> dict[int, dict[str, Any]]:
         if "lives" in given and "terminated" in given:  # Atari: whole games count, with rewards that are not clipped
-            timed_out = [info["TimeLimit.truncated"] for info in infos]
-            rewards, ended = given["reward"], ended & ((given["terminated"] != 0) | timed_out)
-        super()._monitor(rewards, ended, given, infos)
+            rewards, ended = given["reward"], ended & ((given["terminated"] != 0) | timeouts)
+        return super()._monitor(rewards, ended, timeouts, given)
 
     def get_images(self) -> list[np.ndarray | None]:
         return list(self.vector.render(self.vector.all_env_ids))
@@ -125,34 +142,50 @@ class IdleStepVecEnv(GymVecEnv):
     """
 
     def __init__(self, vector: Any, monitor: bool = True) -> None:
-        #: The last info of each env that the last step has ended
-        self._last_infos: dict[int, dict[str, Any]] = {}
         super().__init__(vector, monitor)
-        #: Where the last step has ended an episode
-        self.ended = np.zeros(self.num_envs, bool)
         self.n_resets = 0
+        #: The next step reports the episodes that this one has ended.
+        self.last_step = self._no_step()
 
     def reset(self) -> Any:
-        self.ended, self._last_infos = np.zeros(self.num_envs, bool), {}
+        self.last_step = self._no_step()
         self.n_resets += 1
         return super().reset()
 
-    def _restart(self, observation: Arrays, ended: np.ndarray, infos: Infos) -> np.ndarray:
-        idle, self.ended = self.ended, ended
-        for env, last_info in self._last_infos.items():
+    def step_wait(self) -> VecEnvStepReturn:
+        last = self.last_step
+        last_infos = self._infos(last, last.envs)
+        self._add_endings(last, last_infos)
+        infos = self._infos(step := self._step())
+        for env in step.envs.tolist():
+            infos[env].pop("episode", None)
+        for env, last_info in zip(last.envs.tolist(), last_infos, strict=True):
             self.reset_infos[env], infos[env] = infos[env], last_info
-            self._returns[env], self._lengths[env] = 0, 0
-        self._last_infos = {env: infos[env] for env in ended.nonzero()[0].tolist()}
-        for env, info in self._last_infos.items():
-            infos[env] = {key: value for key, value in info.items() if key != "episode"}
-        self._keep_finals(observation, list(self._last_infos), self._last_infos)  # type: ignore[arg-type]
-        return idle
+        # The caller may write to what it gets, and the final observations are needed once more.
+        observation = {key: rows.copy() for key, rows in step.observation.items()} if len(step.envs) else None
+        return unkeyed(observation or step.observation), step.rewards, last.ended, infos
+
+    def step_arrays(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, ArrayInfos]:
+        """As ``step``, but with no dict for each env."""
+        self.step_async(actions)
+        idle, infos = self.last_step.ended, self._array_infos(self.last_step)
+        step = self._step()
+        return unkeyed(step.observation), step.rewards, idle, infos
+
+    def _step(self) -> VectorStep:
+        idle, self.last_step = self.last_step.envs, super()._step()
+        self._restart_counts(idle)
+        return self.last_step
+
+    def _no_step(self) -> VectorStep:
+        nowhere = np.zeros(self.num_envs, bool)
+        return VectorStep({}, np.zeros(self.num_envs), nowhere, nowhere.nonzero()[0], nowhere.copy(), {}, {})
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         results = super().env_method(method_name, *args, indices=indices, **kwargs)
         if method_name == "action_masks":  # a terminal state may have no legal action, and the agent must choose one
             for position, env in enumerate(self._get_indices(indices)):
-                if env in self._last_infos and not self._last_infos[env]["TimeLimit.truncated"]:
+                if self.last_step.ended[env] and not self.last_step.timeouts[env]:
                     results[position] = np.ones(np.size(results[position]), bool)
         return results
 

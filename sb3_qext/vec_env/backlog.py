@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from sb3_qext.core.infos import ArrayInfos, Infos, timed_out
 from sb3_qext.core.observations import Arrays
 
 #: The arguments of a replay buffer's ``add``: observations, successors, actions, rewards, dones and infos.
-#: Then whether each action was greedy.
-Row = tuple[Arrays, Arrays, np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]], np.ndarray | bool]
+#: Then whether each action was greedy. The infos are dicts or :class:`ArrayInfos`.
+Row = tuple[Arrays, Arrays, np.ndarray, np.ndarray, np.ndarray, Any, np.ndarray | bool]
 
 
 class Backlog:
@@ -21,38 +22,56 @@ class Backlog:
 
     def __init__(self, n_envs: int, capacity: int = 256) -> None:
         self._capacity = capacity
-        # Each column is a ring of shape (capacity, envs, ...). All queues start at one row, and differ in length.
-        self._columns: list[np.ndarray] = []
+        # A ring of shape (capacity, envs). All queues start at one row, and differ in length. Each step is one record,
+        # since NumPy takes as long to scatter one field as to scatter them all.
+        self._steps: np.ndarray = np.empty(0)
+        #: A second ring, for as long as the infos are dicts
+        self._infos: np.ndarray | None = None
+        self._envs = np.arange(n_envs)
         self._start, self._lengths = 0, np.zeros(n_envs, int)
 
     def exchange(self, row: Row, real: np.ndarray) -> Row | None:
         """Queue the steps of ``row`` that are ``real``, and take out the oldest of each env, if each has one."""
         observation, successor, actions, rewards, dones, infos, greedy = row
-        keys = list(observation)
-        states = [state[key] for state in (observation, successor) for key in keys]
-        values = [*states, np.broadcast_to(greedy, real.shape), actions, rewards, dones, np.array(infos, object)]
-        if not self._columns:
-            self._columns = [np.empty((self._capacity, *each.shape), each.dtype) for each in values]
+        fields = {"done": dones, "timeout": timed_out(dones, infos), "action": actions, "reward": rewards}
+        for key, rows in observation.items():
+            fields["before/" + key], fields["after/" + key] = rows, successor[key]
+        if not self._steps.size:
+            layout = [("greedy", bool), *((name, each.dtype, each.shape[1:]) for name, each in fields.items())]
+            self._steps = np.zeros((self._capacity, len(real)), np.dtype(layout, align=True))
+        steps = np.empty(len(real), self._steps.dtype)
+        steps["greedy"] = greedy
+        for name, values in fields.items():
+            steps[name] = values
         # Every env writes behind the end of its queue. An idle one then writes over the same place again.
-        places = self._place(self._lengths), np.arange(len(real))
-        for column, each in zip(self._columns, values, strict=True):
-            column[places] = each
+        places = (self._lengths + self._start) * len(real) + self._envs
+        self._steps.put(places, steps, mode="wrap")
+        self._queue_infos(places, infos)
         self._lengths += real
-        if not self._lengths.all() and not self._share_out():
+        if np.count_nonzero(self._lengths) < len(real) and not self._share_out():
             return None
 
-        *states, greedy, actions, rewards, dones, oldest_infos = (each[self._start].copy() for each in self._columns)
-        self._start, self._lengths = self._place(1), self._lengths - 1
-        observation, successor = (
-            dict(zip(keys, states, strict=False)),
-            dict(zip(keys, states[len(keys) :], strict=True)),
-        )
-        return observation, successor, actions, rewards, dones, oldest_infos.tolist(), greedy
+        start, self._start = self._start, self._place(1)
+        self._lengths -= 1
+        steps = self._steps.take(start, axis=0)
+        successor = {key: steps["after/" + key] for key in observation}
+        observation = {key: steps["before/" + key] for key in observation}
+        infos = ArrayInfos(steps["timeout"], successor) if self._infos is None else self._infos[start].tolist()
+        return observation, successor, steps["action"], steps["reward"], steps["done"], infos, steps["greedy"]
 
     def cut(self) -> None:
         """End the newest episode of every queue where it stands, as a truncation."""
         for env in self._lengths.nonzero()[0].tolist():
             self._cut(env)
+
+    def _queue_infos(self, places: np.ndarray, infos: Infos | ArrayInfos) -> None:
+        if isinstance(infos, ArrayInfos):
+            self._infos = None
+            return
+        if self._infos is None:  # of the steps that wait, only this much is known
+            known = np.array([{"TimeLimit.truncated": False}, {"TimeLimit.truncated": True}])
+            self._infos = known[self._steps["timeout"].astype(int)]
+        self._infos.put(places, np.array(infos, object), mode="wrap")
 
     def _share_out(self) -> bool:
         """
@@ -70,16 +89,17 @@ class Backlog:
             self._lengths[giver] -= n_moved
             self._lengths[taker] = n_moved
             moved = np.arange(n_moved)
-            for column in self._columns:
-                column[self._place(moved), taker] = column[self._place(self._lengths[giver] + moved), giver]
+            for ring in (self._steps,) if self._infos is None else (self._steps, self._infos):
+                ring[self._place(moved), taker] = ring[self._place(self._lengths[giver] + moved), giver]
             self._cut(giver)
         return bool(self._lengths.all())
 
     def _cut(self, env: int) -> None:
-        *_, dones, infos = self._columns
         newest = self._place(self._lengths[env] - 1), env
-        if not dones[newest]:
-            dones[newest], infos[newest] = True, infos[newest] | {"TimeLimit.truncated": True}
+        if not self._steps["done"][newest]:
+            self._steps["done"][newest] = self._steps["timeout"][newest] = True
+            if self._infos is not None:
+                self._infos[newest] = self._infos[newest] | {"TimeLimit.truncated": True}
 
     def _place(self, position: Any) -> Any:
         return (self._start + position) % self._capacity

@@ -17,11 +17,11 @@ class LeanVecEnv(DummyVecEnv):
         infos = []
         for index, env in enumerate(self.envs):
             observation, self.buf_rews[index], terminated, truncated, given = env.step(self.actions[index])
-            info = {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in given.items()}
+            info = _copied(dict(given)) if given else {}
             info["TimeLimit.truncated"] = truncated and not terminated
             self.buf_dones[index] = done = terminated or truncated
             if done:
-                info["terminal_observation"] = deepcopy(observation)
+                info["terminal_observation"] = _copied(observation)
                 observation, self.reset_infos[index] = env.reset()
             self._save_obs(index, observation)
             infos.append(info)
@@ -32,3 +32,11 @@ class LeanVecEnv(DummyVecEnv):
         if (whole := self.buf_obs.get(None)) is not None:  # type: ignore[call-overload]
             return whole.copy()
         return super()._obs_from_buf()
+
+
+def _copied(value: Any) -> Any:
+    """A deep copy, made quickly of the kinds of values that most envs give."""
+    kind = type(value)
+    if kind is dict:
+        return {key: each if type(each) in _IMMUTABLE else _copied(each) for key, each in value.items()}
+    return value.copy() if kind is np.ndarray and not value.dtype.hasobject else deepcopy(value)

@@ -1,9 +1,8 @@
 """A Gymnasium ``VectorEnv`` behind SB3's VecEnv interface. The subclasses in ``autoreset.py`` start new episodes."""
 
 import time
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -12,13 +11,30 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
-from sb3_qext.core.observations import Arrays, unkeyed
+from sb3_qext.core.infos import ArrayInfos, Infos
+from sb3_qext.core.observations import WHOLE, Arrays, unkeyed
 from sb3_qext.vec_env.masks import FINAL_MASK, has_masks
 from sb3_qext.vec_env.nested import flat_observation, flat_space, is_flat
 
-Infos = list[dict[str, Any]]
+
+class VectorStep(NamedTuple):
+    """
+    What a vector env has given, before any reset of ours.
+
+    :param envs: The indices at which ``ended`` is true
+    :param given: The env's own infos
+    :param episodes: By env, the statistics of each episode that we have seen end
+    """
+
+    observation: Arrays
+    rewards: np.ndarray
+    ended: np.ndarray
+    envs: np.ndarray
+    timeouts: np.ndarray
+    given: Any
+    episodes: dict[int, dict[str, Any]]
 
 
 def vector_layers(env: Any) -> list[Any]:
@@ -31,23 +47,30 @@ def is_pool(env: Any) -> bool:
     return hasattr(type(env), "all_env_ids")
 
 
-def split_infos(infos: dict[str, Any] | Infos, n_envs: int) -> Infos:
-    """One dict for each env, from Gymnasium's one dict of arrays, where ``"_key"`` tells which envs have ``"key"``."""
-    split: Infos = [{} for _ in range(n_envs)]
+def split_infos(infos: dict[str, Any] | Infos, n_envs: int, envs: np.ndarray | None = None) -> Infos:
+    """
+    One dict for each env, from Gymnasium's one dict of arrays, where ``"_key"`` tells which envs have ``"key"``.
+
+    :param envs: The indices of the only envs that are wanted
+    """
+    chosen = np.arange(n_envs) if envs is None else envs
+    split: Infos = [{} for _ in range(len(chosen))]
     if isinstance(infos, list):  # SuperSuit's worker processes reset with one entry for each process, not each env
-        return [dict(info) for info in infos] if len(infos) == n_envs else split
+        return [dict(infos[env]) for env in chosen] if len(infos) == n_envs else split
     for key, values in infos.items():
         if isinstance(key, str) and key.startswith("_") and key[1:] in infos:
             continue
         if isinstance(values, dict):
-            values = split_infos(values, n_envs)
+            values = split_infos(values, n_envs, chosen)
         elif getattr(values, "shape", ())[:1] == (n_envs,):
-            values = values.tolist() if values.ndim == 1 else np.array(values)
-        elif not isinstance(values, list | tuple) or len(values) != n_envs:
-            values = [values] * n_envs
+            values = values[chosen].tolist() if values.ndim == 1 else np.asarray(values[chosen])
+        elif isinstance(values, list | tuple) and len(values) == n_envs:
+            values = [values[env] for env in chosen]
+        else:
+            values = [values] * len(chosen)
         present = infos.get(f"_{key}")
-        for env in range(n_envs) if present is None else np.flatnonzero(present).tolist():
-            split[env][key] = values[env]
+        for place in range(len(chosen)) if present is None else np.asarray(present)[chosen].nonzero()[0].tolist():
+            split[place][key] = values[place]
     return split
 
 
@@ -80,7 +103,7 @@ class GymVecEnv(VecEnv):
             or any(self._wrapped_in(gym.wrappers.RecordEpisodeStatistics))
         )
         self._monitors = monitor and not self._reports_episodes
-        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        self._returns, self._began_at, self._n_steps = np.zeros(self.num_envs), np.zeros(self.num_envs, int), 0
         self._start_time = time.time()
 
     def reset(self) -> Any:
@@ -88,7 +111,7 @@ class GymVecEnv(VecEnv):
         self._reset_seeds()
         self._reset_options()
         self.reset_infos = split_infos(infos, self.num_envs)
-        self._returns[:], self._lengths[:] = 0, 0
+        self._restart_counts(slice(None))
         return unkeyed(self._read(observation))
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -97,46 +120,68 @@ class GymVecEnv(VecEnv):
             actions = concatenate(self.action_space, actions, batch)  # type: ignore[assignment]
         self._actions = actions
 
-    def step_wait(self) -> VecEnvStepReturn:
+    def _step(self) -> VectorStep:
         observation, rewards, terminated, truncated, given = self.vector.step(self._actions)
         terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
-        observation, infos = self._read(observation), split_infos(given, self.num_envs)
-        for info, timed_out in zip(infos, (truncated > terminated).tolist(), strict=True):
-            info["TimeLimit.truncated"] = timed_out
-        ended = terminated | truncated
-        if self._monitors:
-            self._monitor(rewards, ended, given, infos)
-        dones = self._restart(observation, ended, infos)
-        return unkeyed(observation), np.array(rewards, np.float32), dones, infos
+        ended, timeouts = terminated | truncated, truncated > terminated
+        episodes = self._monitor(rewards, ended, timeouts, given) if self._monitors else {}
+        rewards = np.array(rewards, np.float32)
+        return VectorStep(self._read(observation), rewards, ended, ended.nonzero()[0], timeouts, given, episodes)
 
-    @abstractmethod
-    def _restart(self, observation: Arrays, ended: np.ndarray, infos: Infos) -> np.ndarray:
-        """Move final observations into ``infos`` and first ones into ``observation``, and return SB3's ``dones``."""
+    def _infos(self, step: VectorStep, envs: np.ndarray | None = None) -> Infos:
+        """Those of all envs, or of the chosen ones, with their time limits."""
+        infos = split_infos(step.given, self.num_envs, envs)
+        for info, timed_out in zip(
+            infos, (step.timeouts if envs is None else step.timeouts[envs]).tolist(), strict=True
+        ):
+            info["TimeLimit.truncated"] = timed_out
+        return infos
+
+    def _add_endings(self, step: VectorStep, infos: Infos) -> None:
+        """Give the infos of the envs that have ended their statistics, and the states in which they still are."""
+        masks = self.env_method("action_masks") if self._masked and step.timeouts.any() else None
+        for env, info in zip(step.envs.tolist(), infos, strict=True):
+            if env in step.episodes:
+                info.setdefault("episode", step.episodes[env])
+            if masks is not None and step.timeouts[env]:
+                info[FINAL_MASK] = np.array(masks[env])
+            info["terminal_observation"] = unkeyed({key: rows[env].copy() for key, rows in step.observation.items()})
+
+    def _array_infos(self, step: VectorStep) -> ArrayInfos:
+        given = step.given
+        if isinstance(given, dict) and "episode" not in given and "is_success" not in given:
+            return ArrayInfos(step.timeouts, step.observation, list(step.episodes.values()))
+        # As in SB3, an env's own statistics count even where no episode has ended.
+        reports = given.get("_episode", "episode" in given) if isinstance(given, dict) else True
+        envs = (step.ended | reports).nonzero()[0]
+        infos = dict(zip(envs.tolist(), split_infos(given, self.num_envs, envs), strict=True))
+        episodes = [info.get("episode", step.episodes.get(env)) for env, info in infos.items()]
+        successes = [infos[env].get("is_success") for env in step.envs.tolist()]
+        known = ([each for each in values if each is not None] for values in (episodes, successes))
+        return ArrayInfos(step.timeouts, step.observation, *known)
 
     def _reset_all(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
         return self.vector.reset(seed=seed, options=options)
 
     def _read(self, observation: Any) -> Arrays:
+        if isinstance(observation, np.ndarray) and self.observation_space.dtype is not None:
+            return {WHOLE: np.array(observation, self.observation_space.dtype, order="C")}
         return flat_observation(observation, self.observation_space)
 
-    def _keep_finals(self, observation: Arrays, envs: list[int], infos: Infos) -> None:
-        """Report the states in which ``envs`` have ended, and still are."""
-        timed_out = [env for env in envs if infos[env]["TimeLimit.truncated"]]
-        if self._masked and timed_out:
-            masks = self.env_method("action_masks")
-            for env in timed_out:
-                infos[env][FINAL_MASK] = np.array(masks[env])
-        for env in envs:
-            infos[env]["terminal_observation"] = unkeyed({key: rows[env].copy() for key, rows in observation.items()})
-
-    def _monitor(self, rewards: np.ndarray, ended: np.ndarray, given: Any, infos: Infos) -> None:
+    def _monitor(self, rewards: Any, ended: np.ndarray, timeouts: np.ndarray, given: Any) -> dict[int, dict[str, Any]]:
+        """Add a step to the running episodes, and return the statistics of those that it ends."""
         self._returns += np.asarray(rewards)
-        self._lengths += 1
-        for env in ended.nonzero()[0].tolist():
-            seconds = round(time.time() - self._start_time, 6)
-            episode = {"r": round(float(self._returns[env]), 6), "l": int(self._lengths[env]), "t": seconds}
-            infos[env].setdefault("episode", episode)
-            self._returns[env], self._lengths[env] = 0, 0
+        self._n_steps += 1
+        if not len(envs := ended.nonzero()[0]):
+            return {}
+        returns, lengths = self._returns[envs].round(6), self._n_steps - self._began_at[envs]
+        seconds = round(time.time() - self._start_time, 6)
+        self._restart_counts(envs)
+        rows = zip(envs.tolist(), returns.tolist(), lengths.tolist(), strict=True)
+        return {env: {"r": total, "l": length, "t": seconds} for env, total, length in rows}
+
+    def _restart_counts(self, envs: np.ndarray | slice) -> None:
+        self._returns[envs], self._began_at[envs] = 0, self._n_steps
 
     def close(self) -> None:
         self.vector.close()

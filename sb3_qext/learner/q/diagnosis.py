@@ -46,16 +46,14 @@ class Diagnosis:
         self._earned, self._discount = 0.0, 1.0
         self._warned: set[str] = set()
 
-    def follow(
-        self, observation: Any, actions: np.ndarray, reward: float, done: bool, info: dict, gamma: float
-    ) -> None:
-        """Take note of one step."""
+    def follow(self, observation: Any, actions: np.ndarray, reward: float, info: dict | None, gamma: float) -> None:
+        """Take note of one step. Only one that ends an episode comes with its ``info``."""
         if self._start is None:
             self._start = {key: array[:1].copy() for key, array in keyed(observation).items()}, actions[:1].copy()
             self._earned, self._discount = 0.0, 1.0
         self._earned += self._discount * reward
         self._discount *= gamma
-        if done:
+        if info is not None:
             last, is_cut = self._start[0], info.get("TimeLimit.truncated") and "terminal_observation" in info
             if is_cut:
                 final = keyed(info["terminal_observation"])

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sb3_qext.core.infos import ArrayInfos, Infos, timed_out
+
 # One lucky step is too little to learn from.
 _FINDINGS_NEEDED = 3
 
@@ -24,13 +26,14 @@ class Findings:
     n_steps: int = 0
     found_at: float | None = None
 
-    def observe(self, rewards: np.ndarray, dones: np.ndarray, infos: list[dict], step: float) -> None:
+    def observe(self, rewards: np.ndarray, dones: np.ndarray, infos: Infos | ArrayInfos, step: float) -> None:
         """Take note of one step of every env."""
-        paid = rewards.tolist()
-        self.n_steps += len(paid)
+        self.n_steps += len(rewards)
         if self.first_reward is None:
-            self.first_reward = paid[0]
-        for reward, done, info in zip(paid, dones.tolist(), infos, strict=True):
-            self.count += reward != self.first_reward or (done and not info.get("TimeLimit.truncated"))
+            self.first_reward = rewards[0].item()
+        found = rewards != self.first_reward
+        if np.count_nonzero(dones):
+            found |= dones > timed_out(dones, infos)
+        self.count += int(np.count_nonzero(found))
         if self.count >= _FINDINGS_NEEDED:
             self.found_at = step

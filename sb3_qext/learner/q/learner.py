@@ -14,6 +14,7 @@ from stable_baselines3.common.logger import Image
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_qext.core.arguments import COUNT, FLAG, FRACTION, NON_NEGATIVE, OrNone, Range, Rules, Steps, choose, resolve
+from sb3_qext.core.infos import ArrayInfos, Infos
 from sb3_qext.core.normalization import Normalizer, read_statistics
 from sb3_qext.core.observations import Observations, image_keys
 from sb3_qext.core.purity import is_library_code, overrides
@@ -37,7 +38,6 @@ from sb3_qext.replay.batch import Batch
 from sb3_qext.replay.buffer import StepBuffer
 from sb3_qext.replay.sources import BatchSource, Needs
 from sb3_qext.vec_env.backlog import Row
-from sb3_qext.vec_env.vector import Infos
 
 _N_HELD_OUT = 32
 _REVIEW_BATCH_SIZE = 512
@@ -174,12 +174,14 @@ class QLearner(Learner):
         return {name: value for name, value in preferred.items() if not unfit.get(name)}
 
     def _note_step(
-        self, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: Infos, row: Row | None
+        self, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray, infos: Infos | ArrayInfos, row: Row | None
     ) -> None:
         if self._findings.found_at is None and row is not None:
             self._findings.observe(*row[3:6], self._clock.env_steps)
         if self._logger.output_formats:
-            self._diagnosis.follow(self._last_obs, actions, float(rewards[0]), dones[0], infos[0], self.gamma)
+            self._diagnosis.follow(
+                self._last_obs, actions, float(rewards[0]), infos[0] if dones[0] else None, self.gamma
+            )
         if (support := self.policy.support) is not None and self._clock.env_steps % _FADING_INTERVAL < self.n_envs:
             support.fade(max(_FADING_INTERVAL, self.n_envs))
             self._apply_conservatism()
@@ -307,10 +309,9 @@ class QLearner(Learner):
         if self._n_updates:  # a loaded model draws them again, which must not shift its run
             self._generators.restore(streams)
 
-    def dump_logs(self) -> None:
+    def _record_rollout(self) -> None:
         self._diagnosis.record_return_gap(self.policy, self.logger)
         self._record_exploration_rate()
-        super().dump_logs()
 
     def _record_diagnostics(self, pictures: bool) -> None:
         if self.prioritized_replay:

@@ -17,6 +17,9 @@ import numpy as np
 
 from sb3_qext.replay.store.columns import Column
 
+#: Up to this many envs, a loop over them is quicker than NumPy.
+FEW_ENVS = 12
+
 
 class RunningEpisodes:
     """Keeps both rings as steps arrive. The last rows of the running episodes are written only by :meth:`mark`."""
@@ -41,11 +44,18 @@ class RunningEpisodes:
         :param starting: The envs whose episode begins in this row
         :param ended: The envs whose episode ends in it
         """
-        for env in starting:
-            if (episode := self._running_view[env]) >= 0:
-                self._last_row_view[episode] = (row - 1) % self.n_rows
-            following = (episode + self.n_envs) % (self.n_rows * self.n_envs)
-            self._running_view[env] = max(following, self.n_logged_rows * self.n_envs + env)
+        if len(starting) > FEW_ENVS:
+            envs = np.array(starting)
+            episodes = self._running[envs]
+            self.last_row.array[episodes[episodes >= 0]] = (row - 1) % self.n_rows
+            following = (episodes + self.n_envs) % (self.n_rows * self.n_envs)
+            self._running[envs] = np.maximum(following, self.n_logged_rows * self.n_envs + envs)
+        else:
+            for env in starting:
+                if (episode := self._running_view[env]) >= 0:
+                    self._last_row_view[episode] = (row - 1) % self.n_rows
+                number = (episode + self.n_envs) % (self.n_rows * self.n_envs)
+                self._running_view[env] = max(number, self.n_logged_rows * self.n_envs + env)
         self._by_row[row] = self._running
         self.starting = ended
 

@@ -9,7 +9,7 @@ import torch as th
 from sb3_qext.compile import Scalar
 from sb3_qext.core.observations import Arrays, Observations
 from sb3_qext.replay.store.columns import Column
-from sb3_qext.replay.store.episodes import RunningEpisodes
+from sb3_qext.replay.store.episodes import FEW_ENVS, RunningEpisodes
 from sb3_qext.replay.store.frames import Layout, SharedFrames, SmallObservations
 from sb3_qext.replay.store.pools import FramePool
 
@@ -102,7 +102,7 @@ class StepStore:
                     + f", but got {np.shape(observation[key])} and {np.shape(successor[key])}."
                 )
             if before != (expected := self._successors[key]) and len(starting) < n_envs:
-                starting = sorted({*starting, *_jumped(before, expected, starting, n_envs)})
+                starting = _with_jumps(starting, before, expected, n_envs)
             contents.append((key, before, after, expected))
 
         row = self.n_added % self.n_rows
@@ -398,16 +398,20 @@ class StepStore:
         return dict.fromkeys([*self._step_columns(), self.episodes.last_row], self.capacity) | frames
 
 
-def _jumped(observation: bytes, expected: bytes, starting: list[int], n_envs: int) -> list[int]:
+def _with_jumps(starting: list[int], observation: bytes, expected: bytes, n_envs: int) -> list[int]:
     """
-    The envs that are not where their last step left them, since SB3's agents reset without notice.
+    Add the envs that are not where their last step left them, since SB3's agents reset without notice.
 
-    :param starting: The envs that are known to have been reset. If only they differ, the answer is empty and quick.
+    :param starting: The envs that are known to have been reset. If only they differ, the answer is quick.
     """
     size, start = len(expected) // n_envs, 0
-    for env in (*starting, n_envs):  # compare the stretch of bytes before each of them, and after the last
-        if observation[start : env * size] != expected[start : env * size]:
-            old, new = (np.frombuffer(raw, np.uint8).reshape(n_envs, size) for raw in (expected, observation))
-            return np.flatnonzero((old != new).any(axis=1)).tolist()
-        start = (env + 1) * size
-    return []
+    if len(starting) <= FEW_ENVS:
+        for env in (*starting, n_envs):  # compare the stretch of bytes before each of them, and after the last
+            if observation[start : env * size] != expected[start : env * size]:
+                break
+            start = (env + 1) * size
+        else:
+            return starting
+    old, new = np.frombuffer(expected, f"V{size}").copy(), np.frombuffer(observation, f"V{size}")
+    old.put(starting, new.take(starting))
+    return starting if old.tobytes() == observation else sorted({*starting, *np.flatnonzero(old != new).tolist()})

@@ -38,25 +38,25 @@ def test_learning_carries_the_state_of_the_stored_steps_whatever_chose_their_act
         model.learn(2, reset_num_timesteps=False)
         for env, has_ended in enumerate(model._last_episode_starts):
             expected = 0 if has_ended else state_after(model, th.tensor(2 * step + env))[0][0]
-            np.testing.assert_allclose(model._running.rows[env], expected, atol=1e-5)
+            np.testing.assert_allclose(model._collector.running.rows[env], expected, atol=1e-5)
 
 
 def test_the_state_ends_wherever_the_stored_episodes_break_off(tmp_path):
     def running():
         model = recurrent(env=task(DoubleDQN)).learn(4)
-        assert model._running.rows.any()
+        assert model._collector.running.rows.any()
         return model
 
-    assert not running().learn(0)._running.rows.any()
+    assert not running().learn(0)._collector.running.rows.any()
     stopped = running().learn(4, EachStep(stop_at=7), reset_num_timesteps=False)
-    assert not stopped.learn(0, reset_num_timesteps=False)._running.rows.any()
+    assert not stopped.learn(0, reset_num_timesteps=False)._collector.running.rows.any()
     model = running()
     model.set_env(model.get_env(), force_reset=False)
-    assert not model._running.rows.any()
+    assert not model._collector.running.rows.any()
     model = running()
     model.save_replay_buffer(tmp_path / "buffer")
     model.load_replay_buffer(tmp_path / "buffer")
-    assert not model._running.rows.any()
+    assert not model._collector.running.rows.any()
 
 
 def played(model, deterministic=True):

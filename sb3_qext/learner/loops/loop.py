@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, EvalCallback
+from stable_baselines3.common.logger import DISABLED, Logger
 
-from sb3_qext.core.purity import is_library_code, overrides
+from sb3_qext.core.purity import has_replaced_methods, is_library_code, overrides
 from sb3_qext.core.signals import StopSignals
 from sb3_qext.learner.policy import MASKED_EVALUATORS
 
@@ -26,8 +27,10 @@ class Loop:
         self.uses_predict: bool | None = None
         #: Whether the network cannot read observations until its first update has found their scale
         self.is_blind = False
-        #: For each env, whether the action that is yet to be stored is known to be the policy's best
-        self.greedy: np.ndarray | bool = False
+        #: Whether the user's code may look at the variables of the loop, such as the infos, or at each of its logs
+        self.is_watched = True
+        #: Whether the logs go nowhere, so that their values need not be worked out
+        self.logs_nothing = False
         #: The step at which a run that resumed without its buffer has collected enough again
         self.refilled_at: float = 0
         self._owed_updates = 0
@@ -52,18 +55,23 @@ class Loop:
                 getattr(each, "locals", {}).pop("callback", None)
             Loop.__init__(self)
 
-    def attach(self, callback: BaseCallback, needs_masks: bool, is_subclass: bool) -> None:
+    def attach(self, callback: BaseCallback, model: BaseAlgorithm, needs_masks: bool) -> None:
         """
-        Take note of the loop's callbacks.
+        Take note of the loop's callbacks, and of any code that the user has given the model or its logger.
 
         :param needs_masks: Whether to refuse an evaluation without action masks now, rather than when it is due
-        :param is_subclass: Whether the model's class has code of the user's
         """
         for each in _tree(callback) if needs_masks else ():
             if isinstance(each, EvalCallback) and not overrides(each, EvalCallback, "_on_step"):
                 raise ValueError(f"The env has action masks, which {type(each).__name__} ignores. {MASKED_EVALUATORS}")
         self._callback = callback
-        self.runs_users_code = is_subclass or not all(map(is_library_code, _tree(callback)))
+        self.runs_users_code = not all(map(is_library_code, (model, *_tree(callback))))
+        # None of SB3's own callbacks reads the infos.
+        others = (each for each in _tree(callback) if not type(each).__module__.startswith("stable_baselines3."))
+        self.is_watched = self.runs_users_code or any(others) or has_replaced_methods(model)
+        logger = model.logger
+        is_plain = type(logger) is Logger and logger.level != DISABLED and not has_replaced_methods(logger)
+        self.logs_nothing = is_plain and not logger.output_formats and not self.is_watched
 
     def policy_may_have_changed(self, n_updates: int) -> bool:
         """Where only the env or a schedule is the user's, it is enough to look now and then."""
@@ -78,6 +86,11 @@ class Loop:
             return 0
         n_due, self._owed_updates = n_due + self._owed_updates, 0
         return n_due
+
+
+def unless_empty(callback: BaseCallback) -> BaseCallback | None:
+    """``None`` for the callback that SB3 makes of ``None``."""
+    return None if type(callback) is ConvertCallback and callback.callback is None else callback
 
 
 def _tree(callback: object) -> Iterator[object]:
