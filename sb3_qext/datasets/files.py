@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 
@@ -21,14 +22,21 @@ from sb3_qext.datasets.spaces import Spaces, to_json
 from sb3_qext.replay.logged import Steps
 
 SUFFIXES = (".npz", ".hdf5", ".h5", ".csv")
+# Other formats in which logs are often kept, with the readers that pandas has for them
+_READERS = {".parquet": "parquet", ".feather": "feather", ".json": "json", ".xlsx": "excel", ".tsv": "table"}
 _SPACES = ("observation_space", "action_space")
 _FEWEST_COLUMNS = 4  # an observation, an action, a reward and an ending
+_VERSION, _SUFFIX = re.compile(r"-v\d+$"), re.compile(r"\.[A-Za-z]\w*$")
 _MINARI_ID = re.compile(r"[\w/-]+-v\d+")
 
 
 def is_file_name(source: Any) -> bool:
     """Whether this stands for a file, and not for the id of an env or of a Minari dataset."""
-    return isinstance(source, os.PathLike) or (isinstance(source, str) and source.lower().endswith(SUFFIXES))
+    if not isinstance(source, str):
+        return isinstance(source, os.PathLike)
+    # An id may hold dots too, as in "module.name:Maze.small-v0".
+    is_id = source in gym.registry or ":" in os.path.splitdrive(source)[1] or _VERSION.search(source)
+    return source.lower().endswith(SUFFIXES) or (not is_id and bool(_SUFFIX.search(source)))
 
 
 @contextlib.contextmanager
@@ -40,6 +48,10 @@ def opened(source: str | os.PathLike[str]) -> Iterator[Any]:
     suffix = path.suffix.lower()
     if isinstance(source, str) and _MINARI_ID.fullmatch(source) and not path.is_file():
         yield _optional("minari", f"The Minari dataset {source!r}").load_dataset(source)
+    elif suffix in _READERS:
+        raise ValueError(
+            f"a {suffix} file is not opened here. Pass its DataFrame instead: pandas.read_{_READERS[suffix]}(path)."
+        )
     elif suffix not in SUFFIXES:
         raise ValueError(
             f"it is neither a {', '.join(SUFFIXES)} file nor the id of a Minari dataset. A pickle is never opened, "

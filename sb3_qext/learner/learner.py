@@ -1,6 +1,5 @@
 """The base of every agent. It wires the parts of this folder into SB3's off-policy loop."""
 
-import copy
 import dataclasses
 import functools
 import os
@@ -14,11 +13,10 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
-from stable_baselines3.common.utils import ConstantSchedule, configure_logger, set_random_seed
+from stable_baselines3.common.utils import ConstantSchedule, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_qext.compile import FlushedDenormals
@@ -45,13 +43,13 @@ from sb3_qext.core.purity import is_library_code, is_pure, overrides
 from sb3_qext.datasets import env_or_stand_in, fill_buffer, with_inferred_space
 from sb3_qext.learner import options, persistence
 from sb3_qext.learner.acting import ask_users_predict
-from sb3_qext.learner.clock import Clock, Run
+from sb3_qext.learner.clock import Clock
 from sb3_qext.learner.execution import Execution
 from sb3_qext.learner.export import check_export_follows, export_onnx
+from sb3_qext.learner.loops import online
 from sb3_qext.learner.loops.collector import Collector
 from sb3_qext.learner.loops.loop import Loop, unless_empty
 from sb3_qext.learner.loops.offline import run_offline
-from sb3_qext.learner.loops.rollout import collect_unwatched
 from sb3_qext.learner.memory.state import Choose
 from sb3_qext.learner.metrics import record_settings
 from sb3_qext.learner.objective import LossTerm, Objective, Settings, TrainingPass, settings_reader
@@ -67,7 +65,6 @@ from sb3_qext.vec_env.backlog import Row
 
 SelfT = TypeVar("SelfT", bound="Learner")
 
-_WARM_UP_STEPS = 1_000
 # In updates
 _REVIEW_INTERVAL = 50
 _DIVERGENCE_CHECK_INTERVAL = 1_000
@@ -179,7 +176,7 @@ class Learner(OffPolicyAlgorithm):
     def _choose_arguments(self) -> dict[str, Any]:
         """Values for the arguments that are ``None``, and that follow from the env."""
         pace = options.choose_pace(self.train_freq, self.gradient_steps, self.n_envs, self.steps_per_update)
-        return pace | ({"learning_starts": _WARM_UP_STEPS} if self.learning_starts is None else {})
+        return pace | ({"learning_starts": online.WARM_UP_STEPS} if self.learning_starts is None else {})
 
     def _still_chosen(self) -> list[str]:
         """Those of them that the user has not changed since. The two that set the pace count as one."""
@@ -398,21 +395,7 @@ class Learner(OffPolicyAlgorithm):
         interval = None if log_interval is None else COUNT.check("log_interval", log_interval)
         if self.replay_buffer is None or not self.replay_buffer.size():
             raise ValueError("The replay buffer is empty. Call load_dataset() or load_replay_buffer() first.")
-        self._switch_runs()
-        try:
-            with self._loop.running():
-                if reset_num_timesteps:
-                    self.num_timesteps, self._clock.progress = 0, 0.0
-                self._total_timesteps = self.num_timesteps + gradient_steps
-                if not self._custom_logger:
-                    name = tb_log_name or self.algorithm
-                    self._logger = configure_logger(self.verbose, self.tensorboard_log, name, reset_num_timesteps)
-                callback = self._init_callback(callback, progress_bar)
-                self._begin(callback, gradient_steps)
-                run_offline(self, callback, interval)
-            self._end()
-        finally:
-            self._switch_runs()
+        run_offline(self, gradient_steps, callback, interval, tb_log_name, reset_num_timesteps, progress_bar)
         return self
 
     def _switch_runs(self) -> None:
@@ -428,41 +411,7 @@ class Learner(OffPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         total: Any = Steps(0).check("total_timesteps", total_timesteps)
-        adapter, clock, buffer = self._current_adapter(), self._clock, self.replay_buffer
-        assert buffer is not None
-        if not buffer.size():
-            access.check_memory(buffer)
-        if clock.open_step:  # the env has moved on from the last stored observation
-            self._last_obs, clock.open_step = None, 0
-            clock.env_steps += self.n_envs
-        if reset_num_timesteps or self._last_obs is None:
-            access.cut_trajectories(buffer)
-            self._forget_episodes()
-        self.action_noise = options.noise_for_envs(self.action_noise, self.n_envs)
-        try:
-            # OffPolicyAlgorithm's version would edit the arrays of SB3's own buffer.
-            total, callback = BaseAlgorithm._setup_learn(
-                self, total, callback, reset_num_timesteps, tb_log_name, progress_bar
-            )
-            adapter.start(self._last_obs)
-        except BadStepError as error:
-            self._last_obs = None
-            raise ValueError(f"{error} on reset, at step {self.num_timesteps}.") from None
-
-        if "learning_starts" in self._still_chosen():  # a new run warms up only as far as the buffer needs it
-            n_missing = min(_WARM_UP_STEPS, buffer.buffer_size * self.n_envs) - buffer.size() * self.n_envs
-            is_new_run = reset_num_timesteps or not self.num_timesteps
-            self.learning_starts = self._chosen["learning_starts"] = max(n_missing, 0) if is_new_run else _WARM_UP_STEPS
-        n_steps = total - max(self.num_timesteps, self.learning_starts)
-        self._begin(callback, n_steps / self._steps_per_update() if self.gradient_steps else 0)
-        if reset_num_timesteps:
-            clock.progress = 0.0
-        self._update_current_progress_remaining(self.num_timesteps, max(total, 1))
-        self._follow_schedules()
-        if self.num_timesteps:  # a run that resumes without its buffer refills it first
-            missing_rows = min(self.learning_starts // self.n_envs, buffer.buffer_size) - buffer.size()
-            self._loop.refilled_at = min(self.num_timesteps + missing_rows * self.n_envs, total)
-        return total, callback
+        return online.start_run(self, total, callback, reset_num_timesteps, tb_log_name, progress_bar)
 
     def _begin(self, callback: BaseCallback, n_updates: float) -> None:
         """Prepare for a loop of about so many updates. Since the last one, the user may have changed anything."""
@@ -504,7 +453,7 @@ class Learner(OffPolicyAlgorithm):
         loop, arguments = self._loop, (train_freq, replay_buffer, action_noise, learning_starts, log_interval)
         if not loop.is_watched:
             step = self._adapter.stepper(needs_dicts=not access.takes_arrays(replay_buffer))  # type: ignore[union-attr]
-            return collect_unwatched(self, env, unless_empty(callback), *arguments, step)
+            return online.collect_unwatched(self, env, unless_empty(callback), *arguments, step)
         if loop.is_running:
             return super().collect_rollouts(env, callback, *arguments)
         with self._current_adapter().watching():  # for a loop that the user has written
@@ -792,22 +741,13 @@ class Learner(OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         """The parts are saved by :meth:`_state_of_parts`, or built again."""
-        parts = ["_clock", "_adapter", "_generators", "_targets", "_execution", "_loop", "_collector", "lr_schedule"]
-        facts = ["_masked", "_transposed", "_statistics", "_chosen"]
-        return [*super()._excluded_save_params(), *parts, *facts]
+        return [*super()._excluded_save_params(), *persistence.PARTS]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
 
     def _state_of_parts(self) -> dict[str, Any]:
-        # What is still as it was chosen is chosen again on loading, perhaps for another number of envs.
-        return dict.fromkeys(self._still_chosen()) | {
-            "normalization": self.normalization,
-            "state/env": {"masked": self._masked, "transposed": self._transposed},
-            "state/clock": dataclasses.asdict(self._clock),
-            "state/generators": self._generators.state(),
-            "state/target_moves": {name: target.last_move for name, target in self._targets.items()},
-        }
+        return persistence.state_of_parts(self)
 
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
@@ -860,20 +800,7 @@ class Learner(OffPolicyAlgorithm):
 
     def _restore(self, saved: persistence.SavedModel, continue_generators: bool) -> None:
         """Build a model whose attributes have been loaded, and give its parts their state."""
-        state, clock = saved.state, saved.state["state/clock"]
-        self._clock = Clock(**clock | {"paused": Run(**clock["paused"])})
-        if self._clock.offline:  # a checkpoint of learn_offline()
-            self._switch_runs()
-        self._masked, self._transposed = state["state/env"]["masked"], state["state/env"]["transposed"]
-        self._statistics = state["normalization"]
-        self._setup_model()
-        persistence.restore_tensors(self, saved)
-        for name, target in self._targets.items():
-            target.last_move = state["state/target_moves"][name]
-        if continue_generators and "state/generators" in state:
-            self._generators.restore(state["state/generators"])
-            if self._adapter is not None:  # the first seed would replay the run's first episodes
-                self._adapter.seed(self._generators.new_seed())
+        persistence.restore(self, saved, continue_generators)
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
@@ -913,19 +840,7 @@ class Learner(OffPolicyAlgorithm):
         self._attach_env()
 
     def __getstate__(self) -> dict[str, Any]:
-        """For ``copy`` and ``pickle``. The adapter carries the env, and a logger's open files cannot be copied."""
-        adapter = None if self.env is None else self._current_adapter()
-        state = vars(self) | {"env": None, "_vec_normalize_env": None, "_adapter": adapter}
-        if "_logger" in state and self.logger.output_formats:
-            state |= {"_logger": Logger(None, []), "_custom_logger": False}
-        return state
+        return persistence.copied_state(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _clock=copy.copy(state["_clock"]))
-        if self._clock.offline:
-            self._switch_runs()
-        if (adapter := self._adapter) is not None:
-            self.env, self._vec_normalize_env = adapter.env, adapter.normalizer
-        if self.replay_buffer is not None:
-            self.replay_buffer.device = self.device
-            access.connect_env(self.replay_buffer, self.env, self.replay_buffer_kwargs)
+        persistence.restore_copy(self, state)

@@ -1,9 +1,7 @@
 """SB3's replay buffer interface over the step store."""
 
 import contextlib
-import pickle
 import warnings
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,11 +20,11 @@ from sb3_qext.core.files import FORMAT_VERSION, check_format_version
 from sb3_qext.core.infos import timed_out
 from sb3_qext.core.normalization import Normalizer
 from sb3_qext.core.observations import ACTION_MASK, Arrays, Observations, keyed, subspaces, unkeyed
+from sb3_qext.replay import saved_form
 from sb3_qext.replay.arrays import USE_SB3S_BUFFER, StoredArray
 from sb3_qext.replay.batch import Batch, HostDraws, Request
 from sb3_qext.replay.logged import Block, logged_share
 from sb3_qext.replay.memory import allowance, check_fits
-from sb3_qext.replay.migration import from_format_1
 from sb3_qext.replay.priorities import Priorities
 from sb3_qext.replay.store.frames import Layout
 from sb3_qext.replay.store.steps import Fields, StepStore
@@ -37,9 +35,6 @@ _MAX_STEPS = 10**9  # slots and frames are numbered in 32 bits, and a step may b
 _KEPT_SHARE = 0.95
 _EPISODE_BYTES = 8  # a step's entries in the two rings of episodes
 _PRIORITY_BYTES = 9  # a leaf, and its share of the nodes above
-# Attributes that a saved buffer leaves out, or holds in a plain form under another name
-_DERIVED = {"device", "obs_shape", "action_dim", "layouts", "priorities", "adding_greedy"}
-_PRIVATE = {"_store", "_generator", "_n_admitted", "_no_endings", "_max_bytes", "_sure_rows"}
 
 
 class Windows(NamedTuple):
@@ -553,50 +548,19 @@ class StepBuffer(ReplayBuffer):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The saved form is plain data, so that the classes behind the buffer are no part of the file format.
         state = self.__getstate__() | {"store": None if self._store is None else self._store.dump(protocol)}
-        state["checksum"] = _checksum(state["store"])  # SB3's agents write a bare pickle, with no checksum of its own
+        state["checksum"] = saved_form.checksum(
+            state["store"]
+        )  # SB3's agents write a bare pickle, with no checksum of its own
         # As an argument, the version is checked before any part of a newer file is unpickled.
         return _empty_buffer, (FORMAT_VERSION, type(self)), state
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            # The settings, under their public names, and whatever a subclass keeps
-            "attributes": {name: value for name, value in vars(self).items() if name not in _DERIVED | _PRIVATE},
-            "nbytes": self.nbytes,
-            "layouts": {key: layout._asdict() | {"dtype": layout.dtype.str} for key, layout in self.layouts.items()},
-            "generator": self._generator.get_state().numpy(),
-            "priorities": None if self.priorities is None else self.priorities.dump(),
-            "n_prioritized": self._n_admitted,
-        }
+        return saved_form.settings_of(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "format_version" not in state:
-            state.update(from_format_1(state))
-        elif _checksum(state["store"]) != state["checksum"]:
-            raise pickle.UnpicklingError("the steps of the replay buffer do not match their checksum")
-        vars(self).update(state["attributes"], device=_CPU)
-        self._derive()
-        self.layouts = {
-            key: Layout(**each | {"dtype": np.dtype(each["dtype"])}) for key, each in state["layouts"].items()
-        }
-        self._generator = th.Generator().set_state(th.tensor(state["generator"]))
+        saved_form.restore_settings(self, state)
         StepBuffer.reset(self)  # a subclass's would forget the attributes just restored
-        if state["store"] is not None:
-            self._store = self._new_store(held=state["nbytes"])
-            self._store.restore(state["store"])
-        if state["priorities"] is not None:
-            self.priorities = Priorities.restored(self.store.capacity, state["priorities"])
-            self._n_admitted = state["n_prioritized"]
-
-
-def _checksum(part: Any, so_far: int = 0) -> int:
-    """The CRC-32 of all the raw bytes in nested dicts and lists."""
-    if isinstance(part, bytes | bytearray | pickle.PickleBuffer):
-        return zlib.crc32(part, so_far)
-    if isinstance(part, dict | list):
-        for each in part.values() if isinstance(part, dict) else part:
-            so_far = _checksum(each, so_far)
-    return so_far
+        saved_form.restore_steps(self, state)
 
 
 def _empty_buffer(version: int, cls: type[StepBuffer]) -> StepBuffer:

@@ -13,8 +13,8 @@ CARTPOLE = "--algo double_dqn --env CartPole-v1"
     ("kind", "stepper"), [("gymnasium", "CartPoleVectorEnv"), pytest.param("envpool", "EnvPool", marks=NEEDS_ENVPOOL)]
 )
 def test_a_run_trains_logs_resumes_and_plays_on_the_chosen_vector_env(zoo, monkeypatch, kind, stepper):
-    stepped, step_wait = set(), GymVecEnv.step_wait
-    monkeypatch.setattr(GymVecEnv, "step_wait", lambda env: stepped.add(env.vector) or step_wait(env))
+    stepped, step = set(), GymVecEnv._step
+    monkeypatch.setattr(GymVecEnv, "_step", lambda env: stepped.add(env.vector) or step(env))
     config = zoo.small_config(vector_env=kind, n_envs=2, n_timesteps=200, normalize=True, frame_stack=2)
     assert "episode_reward=" in zoo(f"train {CARTPOLE} {config} --eval-freq 200 --eval-episodes 1 --save-replay-buffer")
     run = zoo.folder("double_dqn", "CartPole-v1")

@@ -68,7 +68,7 @@ class Loop:
         self.runs_users_code = not all(map(is_library_code, (model, *_tree(callback))))
         # None of SB3's own callbacks reads the infos.
         others = (each for each in _tree(callback) if not type(each).__module__.startswith("stable_baselines3."))
-        self.is_watched = self.runs_users_code or any(others) or has_replaced_methods(model)
+        self.is_watched = not self.is_running or self.runs_users_code or any(others) or has_replaced_methods(model)
         logger = model.logger
         is_plain = type(logger) is Logger and logger.level != DISABLED and not has_replaced_methods(logger)
         self.logs_nothing = is_plain and not logger.output_formats and not self.is_watched

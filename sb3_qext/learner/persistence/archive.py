@@ -1,5 +1,7 @@
 """A model's file: SB3's zip archive with a header, and a named state. docs/files.md describes the format."""
 
+import base64
+import functools
 import io
 import json
 import time
@@ -9,17 +11,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+import cloudpickle
+import stable_baselines3
 import torch as th
-from stable_baselines3.common.save_util import load_from_zip_file, save_to_zip_file
-from stable_baselines3.common.utils import get_system_info
+from stable_baselines3.common.save_util import json_to_data
+from stable_baselines3.common.utils import get_device, get_system_info
 
 from sb3_qext.core.files import FORMAT_VERSION, PathOrFile, atomic_writer, check_format_version, reading
 from sb3_qext.learner.persistence import format_1
 
 State = dict[str, Any]
 
-_HEADER = "sb3_qext.json"
+_HEADER, _STATE, _SYSTEM = "sb3_qext.json", "data", "system_info.txt"
+_VARIABLES = "pytorch_variables"
 #: Arguments, spaces and a user's own attributes are saved under their public names, and SB3's private ones under these
 SAVED_NAMES = {
     "_current_progress_remaining": "state/progress_remaining",
@@ -51,14 +55,20 @@ class SavedModel(NamedTuple):
 
 def write_model(path: PathOrFile, saved: SavedModel) -> None:
     """An older file at ``path`` stays until the new one is whole."""
-    content = io.BytesIO()
-    with np.printoptions(threshold=16, edgeitems=1):  # SB3 also writes each array as text, which nothing reads
-        save_to_zip_file(content, saved.state, saved.parameters, saved.variables)
-    with zipfile.ZipFile(content, "a") as archive:
-        header = saved.header | {"format_version": FORMAT_VERSION, "saved_at": time.time()}
-        archive.writestr(_HEADER, json.dumps(header))
-    with atomic_writer(path, ".zip") as file:
-        file.write(content.getbuffer())
+    texts = {
+        _HEADER: json.dumps(saved.header | {"format_version": FORMAT_VERSION, "saved_at": time.time()}),
+        _STATE: "{\n"
+        + ",\n".join(f"{json.dumps(name)}: {_as_json(each)}" for name, each in saved.state.items())
+        + "\n}",
+        _SYSTEM: _system_info(),
+        "_stable_baselines3_version": stable_baselines3.__version__,
+    }
+    with atomic_writer(path, ".zip") as file, zipfile.ZipFile(file, "w") as archive:
+        for name, text in texts.items():
+            archive.writestr(name, text)
+        for name, tensors in ({_VARIABLES: saved.variables} | saved.parameters).items():
+            with archive.open(f"{name}.pth", "w", force_zip64=True) as part:
+                th.save(tensors, part)
 
 
 def read_model(
@@ -80,16 +90,23 @@ def read_model(
         print("== CURRENT SYSTEM INFO ==")
         get_system_info()
     with reading(path, "zip") as file:
-        content = io.BytesIO(file.read())
-        archive = _intact_zip(content)
-        header = json.loads(archive.read(_HEADER)) if _HEADER in archive.namelist() else {}
+        parts = _intact_parts(file)
+        header = json.loads(parts.get(_HEADER, "{}"))
         check_format_version(version := header.get("format_version", 0))
-        replacements = (custom_objects or {}) | to_saved_names(custom_objects or {})
-        if version == 1 and load_state:
-            replacements |= format_1.moved_objects(json.loads(archive.read("data")), replacements)
-        state, parameters, variables = load_from_zip_file(
-            content, load_state, replacements, device, print_system_info=print_system_info
-        )
+        if print_system_info:
+            print("== SAVED MODEL SYSTEM INFO ==", parts.get(_SYSTEM, b"unknown").decode(), sep="\n")
+        state = None
+        if load_state and _STATE in parts:
+            replacements = (custom_objects or {}) | to_saved_names(custom_objects or {})
+            if version == 1:
+                replacements |= format_1.moved_objects(json.loads(parts[_STATE]), replacements)
+            state = json_to_data(parts[_STATE].decode(), replacements)
+        parameters = {
+            name.removesuffix(".pth"): th.load(io.BytesIO(parts.pop(name)), get_device(device), weights_only=True)
+            for name in list(parts)
+            if name.endswith(".pth")
+        }
+        variables = parameters.pop(_VARIABLES, None) or parameters.pop("tensors", None)  # the name in SB3 before 0.10
         if version == 1:
             state = state and format_1.migrate_state(state)
         return accept(SavedModel(header, to_saved_names(state or {}), parameters, variables or {}))
@@ -117,13 +134,30 @@ def to_attributes(state: State) -> State:
     return attributes | {name: value for name, value in state.items() if "/" not in name and name != "normalization"}
 
 
-def _intact_zip(content: io.BytesIO) -> zipfile.ZipFile:
-    """Each part of a zip archive has a CRC-32."""
+def _as_json(value: Any) -> str:
+    """As SB3 writes it, but without its slow copy of each pickled object's attributes as text, which nothing reads."""
     try:
-        archive = zipfile.ZipFile(content)
-        damaged = archive.testzip()
+        return json.dumps(value)
+    except TypeError:
+        pickled = base64.b64encode(cloudpickle.dumps(value)).decode()
+        return json.dumps({":type:": str(type(value)), ":serialized:": pickled})
+
+
+@functools.cache
+def _system_info() -> str:
+    return get_system_info(print_info=False)[1]
+
+
+def _intact_parts(file: Any) -> dict[str, bytes]:
+    """The content of a zip archive, by name. Reading a part checks its CRC-32."""
+    parts = {}
+    try:
+        with zipfile.ZipFile(file if file.seekable() else io.BytesIO(file.read())) as archive:
+            for part in archive.infolist():
+                try:
+                    parts[part.filename] = archive.read(part)
+                except zipfile.BadZipFile as error:
+                    raise zipfile.BadZipFile(f"its part {part.filename!r} is damaged") from error
     except (RuntimeError, OSError, OverflowError, ValueError, zlib.error) as error:  # from a damaged directory
         raise zipfile.BadZipFile(error) from error
-    if damaged is not None:
-        raise ValueError(f"its part {damaged!r} is damaged.")
-    return archive
+    return parts
