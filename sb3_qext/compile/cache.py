@@ -39,7 +39,7 @@ def code_for(graph: fx.GraphModule, inputs: list[th.Tensor]) -> Code:
 
         from sb3_qext.compile import compiler  # importing it takes a second
 
-        code, built = compiler.compile_graph(graph, inputs, folder / "inductor", root / "headers")
+        code, built = compiler.compile_graph(graph, inputs, folder / "inductor")
         if library and built:
             shutil.copy(built, library)
             code = _load(library)

@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import functools
 import operator
 import os
-import shutil
 import warnings
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any
 import torch as th
 from torch import fx
 from torch._guards import TracingContext, tracing
-from torch._inductor import codecache, config, exc, ir, lowering, mkldnn_ir
+from torch._inductor import codecache, config, cpu_vec_isa, ir, lowering, mkldnn_ir
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -34,7 +32,10 @@ _SETTINGS = {
     "cpp.enable_floating_point_contract_flag": "fast",
 }
 # On a CPU the whole graph becomes one C++ library, so workers would have nothing to share.
-_CPU_SETTINGS = {"cpp_wrapper": True, "compile_threads": 1}
+# Precompiled headers take five seconds to make, and save one in each build.
+_CPU_SETTINGS = {"cpp_wrapper": True, "compile_threads": 1, "cpp_cache_precompile_headers": False} | (
+    {"aot_inductor.enable_line_tables": False} if hasattr(config.aot_inductor, "enable_line_tables") else {}
+)
 # Kernels that are chosen by timing add in different orders from run to run, and then a seed does not fix the result.
 _GPU_SETTINGS = {
     "cpp_wrapper": False,
@@ -43,32 +44,20 @@ _GPU_SETTINGS = {
     "shape_padding": False,
 } | ({"deterministic": True} if hasattr(config, "deterministic") else {})
 
-# Torch remembers each header's path for the whole process. With a memory of our own, neither gets the other's paths.
-_precompile_header = functools.cache(codecache._precompile_header.__wrapped__)
+# This function only allocates tensors and calls the kernels. At -O3 it takes GCC twice as long as all of those.
+_ENTRY = "void inductor_entry_impl("
+_LIGHTLY_OPTIMIZED = '#if defined(__GNUC__) && !defined(__clang__)\n__attribute__((optimize("O1")))\n#endif\n'
 
 
-def compile_graph(
-    graph: fx.GraphModule, inputs: list[th.Tensor], folder: Path, headers: Path
-) -> tuple[Code, Path | None]:
+def compile_graph(graph: fx.GraphModule, inputs: list[th.Tensor], folder: Path) -> tuple[Code, Path | None]:
     """
     Return the graph's code, and the library that holds it if that runs on its own.
 
     :param folder: Inductor's cache for this graph
-    :param headers: Where precompiled C++ headers are kept, for all graphs
     """
     settings = _SETTINGS | (_CPU_SETTINGS if all(tensor.is_cpu for tensor in inputs) else _GPU_SETTINGS)
-    with _building_in(folder, headers), config.patch(settings):
-        try:
-            return _compile(graph, inputs, folder)
-        except exc.InductorError as error:
-            if not isinstance(error.inner_exception, exc.CppCompileError):
-                raise
-        # The headers are too large for checksums. If the build works without them, they are damaged.
-        with config.patch(cpp_cache_precompile_headers=False):
-            result = _compile(graph, inputs, folder)
-        shutil.rmtree(headers, ignore_errors=True)
-        _precompile_header.cache_clear()
-        return result
+    with _building_in(folder), config.patch(settings):
+        return _compile(graph, inputs, folder)
 
 
 def _compile(graph: fx.GraphModule, inputs: list[th.Tensor], folder: Path) -> tuple[Code, Path | None]:
@@ -105,21 +94,29 @@ def _count_inputs_and_outputs(graph: fx.GraphModule) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _building_in(folder: Path, headers: Path) -> Iterator[None]:
-    """Only for one build, so that the user's own ``torch.compile`` keeps its folders."""
+def _building_in(folder: Path) -> Iterator[None]:
+    """Only for one build, so that the user's own ``torch.compile`` keeps its folders and its ways."""
+    write = codecache.write
+
+    def write_source(content: Any, extension: str, *args: Any, **kwargs: Any) -> tuple[str, str]:
+        if extension.endswith("cpp"):
+            content = content.replace(f"\n{_ENTRY}", f"\n{_LIGHTLY_OPTIMIZED}{_ENTRY}")
+        return write(content, extension, *args, **kwargs)
+
+    has_avx512 = th.backends.cpu.get_cpu_capability() == "AVX512"
     with (
         _replaced(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton")),
-        # Torch has no setting for where its headers go.
-        _replaced(
-            vars(codecache),
-            _HEADER_DIR=str(headers),
-            _HEADER_LOCK_DIR=str(headers / "locks"),
-            _precompile_header=_precompile_header,
-        ),
+        _replaced(vars(codecache), write=write_source),
+        _replaced(vars(cpu_vec_isa), **({"valid_vec_isa_list": lambda: [_PlainAVX512()]} if has_avx512 else {})),
     ):
-        if not headers.exists():  # the user may delete the cache at any time
-            _precompile_header.cache_clear()
         yield
+
+
+class _PlainAVX512(cpu_vec_isa.VecAVX512):
+    """Torch's own makes a trial build for each extension of AVX-512. They serve only kernels that we never ask for."""
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return True
 
 
 @contextlib.contextmanager
