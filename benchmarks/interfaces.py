@@ -146,7 +146,12 @@ def start_rows() -> list[Row]:
         "cold cache": command(*compiled, cache="cold"),
         "eager": command(*_script(OURS, 200), cache="unused"),
     }
-    return [Row("A program of 2,000 steps", short, "s"), Row("A program of 200 steps, compiled, cached", start, "s")]
+    first_run = {"ours": _zoo("noisy_dqn", "CartPole-v1", "cold"), "SB3": _zoo("dqn", "CartPole-v1", "unused")}
+    return [
+        Row("A program of 2,000 steps", short, "s"),
+        Row("A program of 200 steps, compiled, cached", start, "s"),
+        Row("The Zoo's noisy_dqn against its dqn, CartPole, cold", first_run, "s"),
+    ]
 
 
 def zoo_rows() -> list[Row]:

@@ -6,10 +6,11 @@ and the modules below it, which a runner imports when it first compiles.
 """
 
 from sb3_qext.compile.denormals import FlushedDenormals
-from sb3_qext.compile.runner import EagerFallbackWarning, Mode, Runner
+from sb3_qext.compile.runner import ChangeOver, EagerFallbackWarning, Mode, Runner
 from sb3_qext.compile.tensors import Scalar, computed_once, is_tracing
 
 __all__ = [
+    "ChangeOver",
     "EagerFallbackWarning",
     "FlushedDenormals",
     "Mode",

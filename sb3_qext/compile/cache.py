@@ -29,8 +29,7 @@ _CHECKSUMS = "checksums.txt"
 
 def code_for(graph: fx.GraphModule, inputs: list[th.Tensor]) -> Code:
     """Load the graph's code, or compile it."""
-    root = private_folder()
-    folder = root / _key(graph, inputs)
+    folder = folder_for(graph, inputs)
     library = folder / _LIBRARY if _may_be_kept_as_library(graph, inputs) else None
     with FileLock(folder.with_suffix(".lock")):  # runs that start together compile once
         _remove_damaged_files(folder)
@@ -47,6 +46,21 @@ def code_for(graph: fx.GraphModule, inputs: list[th.Tensor]) -> Code:
         with atomic_writer(folder / _CHECKSUMS) as file:
             file.write("\n".join(_checksums(folder)).encode())
         return code
+
+
+def folder_for(graph: fx.GraphModule, inputs: list[th.Tensor]) -> Path:
+    """Where the graph's code is kept, once it is built."""
+    return private_folder() / _key(graph, inputs)
+
+
+def is_built(folder: Path) -> bool:
+    """Whether a build has finished in a graph's folder."""
+    return (folder / _CHECKSUMS).exists()
+
+
+def has_library(folder: Path) -> bool:
+    """Whether that build has left code which loads without the compiler."""
+    return is_built(folder) and (folder / _LIBRARY).exists()
 
 
 def private_folder() -> Path:

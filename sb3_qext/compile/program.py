@@ -1,10 +1,12 @@
 """The way from a function to compiled code that can be trusted: trace, rewrite, compile, try out and compare."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import torch as th
 
 from sb3_qext.compile import cache, rounding
+from sb3_qext.compile.builder import Builder, can_build_aside
 from sb3_qext.compile.rewrites import rewritten
 from sb3_qext.compile.tracing import Code, trace
 
@@ -13,9 +15,10 @@ _Function = Callable[..., Sequence[th.Tensor]]
 
 class Program:
     """
-    The compiled form of ``function``, which has been run once on copies of the tensors that it writes to.
+    The trace of ``function``, on its way to compiled code.
 
-    Nothing that the function can see has changed. Call it now, and pass its results to :meth:`checked_against`.
+    Nothing that the function can see changes. Call :meth:`try_out`, then the function itself with the same arguments,
+    and pass its results to :meth:`checked_against`.
 
     :param as_cuda_graph: Whether to replay the kernels as one CUDA graph, if they run on such a device
     """
@@ -26,7 +29,33 @@ class Program:
         self._inputs = [*arguments, *self._trace.captured]
         self._gpus = list({tensor.device for tensor in self._inputs if tensor.is_cuda})
         self._as_cuda_graph = as_cuda_graph and bool(self._gpus)
-        self._code = cache.code_for(rewritten(self._trace.graph), self._inputs)
+        self._graph = rewritten(self._trace.graph)
+        self._folder = cache.folder_for(self._graph, self._inputs)
+        self._builder: Builder | None = None
+        #: Whether an earlier run has compiled it
+        self.is_cached = cache.is_built(self._folder)
+        self._has_library = cache.has_library(self._folder)
+
+    def build_aside(self) -> None:
+        """Have another process compile it, if that can be done. A fork cannot use a GPU."""
+        if not self.is_cached and can_build_aside() and all(tensor.is_cpu for tensor in self._inputs):
+            with contextlib.suppress(OSError):  # there is no room for another process
+                self._builder = Builder(lambda: cache.code_for(self._graph, self._inputs))
+
+    def loads_at_once(self) -> bool:
+        """Whether :meth:`try_out` would need neither the compiler nor the builder."""
+        if self._builder is not None and not self._builder.is_running():
+            self._builder, self._has_library = None, cache.has_library(self._folder)
+        return self._has_library
+
+    def wait(self, is_interrupted: Callable[[], bool]) -> bool:
+        """Wait for the builder, if there is one. Return ``False`` if that was interrupted."""
+        return self._builder is None or self._builder.wait(is_interrupted)
+
+    def try_out(self, arguments: Sequence[th.Tensor]) -> None:
+        """Load the code, or else compile it here. Run it once, on copies of the tensors that it writes to."""
+        self._inputs = [*arguments, *self._trace.captured]
+        self._code = cache.code_for(self._graph, self._inputs)
         self._before = self._copied(self._inputs)
         self._trial = self._outcome(self._code)
         if self._as_cuda_graph:  # only now, since kernels cannot load while they are being captured

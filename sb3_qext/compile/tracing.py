@@ -134,6 +134,7 @@ def _lift_captured_tensors(traced: fx.GraphModule) -> list[th.Tensor]:
     """Make inputs of the tensors that the tracer has stored as constants, which the compiler would fold or copy."""
     graph = traced.graph
     lifted: dict[th.Tensor, fx.Node] = {}
+    names = {node.target for node in graph.find_nodes(op="get_attr")}
     for node in graph.find_nodes(op="get_attr"):
         tensor = getattr(traced, node.target)
         if tensor not in lifted:
@@ -142,5 +143,7 @@ def _lift_captured_tensors(traced: fx.GraphModule) -> list[th.Tensor]:
             lifted[tensor].meta = node.meta
         node.replace_all_uses_with(lifted[tensor])
         graph.erase_node(node)
+    for name in names:  # the module is part of a cycle, which would keep them until the next full collection
+        delattr(traced, name)
     graph.set_codegen(fx.graph.CodeGen())
     return [tensor.detach() for tensor in lifted]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch as th
 
-from sb3_qext.compile import Mode, Runner
+from sb3_qext.compile import ChangeOver, Mode, Runner
 from sb3_qext.core.draws import Draws
 from sb3_qext.core.observations import ACTION_MASK, STATE, Arrays, unkeyed
 from sb3_qext.learner.policy import Policy, take_response
@@ -24,14 +24,20 @@ class Actor:
     """
 
     def __init__(
-        self, policy: Policy, example: Arrays, draws: Draws, deterministic: bool, guard: "Guard | None"
+        self,
+        policy: Policy,
+        example: Arrays,
+        draws: Draws,
+        deterministic: bool,
+        guard: "Guard | None",
+        change_over: ChangeOver,
     ) -> None:
         keys = list(example)
 
         def respond(draws: Draws, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:
             return policy.respond(dict(zip(keys, tensors, strict=True)), None if deterministic else draws)
 
-        self.runner, self._policy = Runner(respond, draws), policy
+        self.runner, self._policy = Runner(respond, draws, change_over, "the choice of actions"), policy
         self._guard = guard
         self._arrays = {key: np.empty(array.shape, array.dtype) for key, array in example.items()}
         self._tensors = list(map(th.from_numpy, self._arrays.values()))

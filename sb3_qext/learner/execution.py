@@ -1,19 +1,20 @@
 """Runs a learner's update, its acting and its predictions: eagerly, or compiled where that is safe and pays."""
 
-import math
 import threading
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from torch import nn
 
-from sb3_qext.compile import EagerFallbackWarning, Mode, Runner
+from sb3_qext.compile import ChangeOver, EagerFallbackWarning, Mode, Runner
 from sb3_qext.compile.optimizer import GuardedStep
 from sb3_qext.core.generators import Generators
 from sb3_qext.core.observations import Arrays
 from sb3_qext.core.purity import is_pure
+from sb3_qext.core.signals import StopSignals
 from sb3_qext.learner.acting import Actor
 from sb3_qext.learner.metrics import Metrics
 from sb3_qext.learner.policy import Policy
@@ -24,10 +25,16 @@ if TYPE_CHECKING:
 
 # Compiling takes as long as this many eager updates of a small network lose.
 _UPDATES_TO_REPAY = 10_000
-# An update with this many multiply-adds a pass counts as two.
+# On a CPU, an update with this many multiply-adds a pass counts as two.
 _WORK_OF_A_SMALL_UPDATE = 10_000_000
-# Deterministic predictions of one shape after which they are compiled, by the value of compile_update
-_PREDICTIONS_TO_REPAY: dict[bool | str, int] = {"auto": 100_000, True: 100, "cuda_graph": 100}
+# These run while another process compiles. They are few, since a run whose code is cached must make them too.
+_EAGER_UPDATES = 200
+# Deterministic predictions after which they are compiled, if compile_update asks for that
+_PREDICTIONS_IF_ASKED = 100
+# With "auto", so many take as long as tracing does. Then the code is loaded, or another process builds it.
+_PREDICTIONS_TO_TRACE = 2_000
+# After so many more, a call waits for the code. Continuous actions take longer to choose, and so repay it sooner.
+_PREDICTIONS_TO_REPAY, _CONTINUOUS_PREDICTIONS_TO_REPAY = 100_000, 20_000
 _MAX_REBUILDS = 8
 
 
@@ -43,8 +50,9 @@ class Execution:
         self.mode, self._generators, self._n_updates = mode, generators, n_updates
         self.metrics = Metrics()
         self._step: GuardedStep | None = None
-        self._n_rebuilds = self._n_predictions = 0
-        self._predictor: Actor | None = None
+        self._n_rebuilds = self._n_eager_updates = self._last_eager_update = 0
+        self._change_over = ChangeOver()
+        self._predictor = _Predictor(generators)
         self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,20 +76,35 @@ class Execution:
         self._actor: Actor | None = None
         self._inputs: tuple[Any, ...] = ()
 
-    def plan(self, compile_update: bool | str, n_updates: float, work: int) -> None:
+    def plan(
+        self, compile_update: bool | str, n_updates: float, work: int, verbose: bool, signals: StopSignals
+    ) -> None:
         """
         Choose the mode from the work ahead, never from the time taken, so that a seed still fixes the result.
 
         :param work: About the multiply-adds of one pass through the networks
+        :param verbose: Whether to say what is being compiled
+        :param signals: Those that stop the run
         """
-        mode: Mode = "cuda_graph" if compile_update == "cuda_graph" else "compiled" if compile_update else "eager"
+        device = self._generators.device
+        mode = _mode(compile_update, device)
+        # A GPU loses its time between the kernels, so there a larger network gains no more.
+        weight = 1 + work / _WORK_OF_A_SMALL_UPDATE if device.type == "cpu" else 1
         if compile_update == "auto" and self.mode == "eager":
-            repays = (self._n_updates + n_updates) * (1 + work / _WORK_OF_A_SMALL_UPDATE) >= _UPDATES_TO_REPAY
-            # Tracing patches nn.Module for the whole process, which is not safe beside other training threads.
-            mode = mode if repays and threading.current_thread() is threading.main_thread() else "eager"
+            repays = (self._n_updates + n_updates) * weight >= _UPDATES_TO_REPAY
+            mode = mode if repays and _may_trace() else "eager"
         if mode != self.mode:
             self.forget()
         self.mode, self._n_rebuilds = mode, 0
+        n_eager = min(_EAGER_UPDATES, int(_UPDATES_TO_REPAY / weight / 5))  # leave a short run most of its gain
+        self._n_eager_updates = n_eager if compile_update == "auto" and device.type == "cpu" else 0
+        self._change_over.verbose, self._change_over.signals = verbose, signals
+        if self.update is None or not self._n_eager_updates:
+            self._put_off_change_over()
+
+    def _put_off_change_over(self) -> None:
+        self._last_eager_update = self._n_updates + self._n_eager_updates
+        self._change_over.when = "later" if self._n_eager_updates else "now"
 
     def is_current(self, inputs: tuple[Any, ...], check_policy: bool) -> bool:
         """
@@ -115,7 +138,8 @@ class Execution:
             self._stay_eager(_obstacle(users_code, update.objective.modules(), policy.optimizer))
         self.update, self._step, self._inputs, self._guard = update, update.step, inputs, None
         self._constants = update.source.constants()
-        self._runner = Runner(update, self._generators.draws("training", "update"))
+        self._runner = Runner(update, self._generators.draws("training", "update"), self._change_over, "the update")
+        self._put_off_change_over()
         self._may_be_random = bool(users_code) or any("Dropout" in type(each).__name__ for each in policy.modules())
 
     def run_update(self) -> None:
@@ -129,6 +153,8 @@ class Execution:
         else:
             update.finish(runner(*staged))
         self._n_updates += 1
+        if self._n_updates == self._last_eager_update:
+            self._change_over.when = "now"
         if runner.failed:  # it has warned, which acting need not do again
             self.mode = "eager"
         elif self._guard is None and self.mode != "eager":  # only now does the optimiser's state exist
@@ -150,7 +176,7 @@ class Execution:
                 self._stay_eager(_obstacle(policy.users_code(), policy.acting_modules()))
             draws = self._generators.draws("training", "actor")
             guard = None if self.mode == "eager" else _guard(policy.acting_modules())
-            actor = self._actor = Actor(policy, observations, draws, False, guard)
+            actor = self._actor = Actor(policy, observations, draws, False, guard, self._change_over)
         actions = actor(observations, self.mode)
         if actor.runner.failed:  # the update would fail to compile too, and warn again
             self.mode = "eager"
@@ -158,23 +184,68 @@ class Execution:
 
     def predict(self, policy: Policy, observations: Arrays, compile_update: bool | str) -> np.ndarray:
         """The deterministic actions. Those of one batch shape are compiled, once they have been asked for often."""
-        if (predictor := self._predictor) is not None and predictor.fits(policy, observations):
-            if not predictor.is_outdated():
-                return predictor(observations, "compiled")
-            self._predictor = None
-        self._n_predictions += 1
-        if self._predictor is None and self._n_predictions >= _PREDICTIONS_TO_REPAY.get(compile_update, math.inf):
-            self._n_predictions = 0
-            if _obstacle(policy.users_code(), policy.acting_modules()) is None:
-                draws, guard = self._generators.draws("prediction"), _guard(policy.acting_modules())
-                self._predictor = Actor(policy, observations, draws, True, guard)
-        return policy.choose(observations, True)
+        return self._predictor(policy, observations, compile_update)
 
     def _stay_eager(self, reason: str | None) -> None:
         """If there is a reason, give up compiling until the next :meth:`plan`."""
         if reason is not None and self.mode != "eager":
             self.mode = "eager"
             EagerFallbackWarning.issue(reason)
+
+
+class _Predictor:
+    """Deterministic actions, compiled for the batch shape that is in use."""
+
+    def __init__(self, generators: Generators) -> None:
+        self._generators = generators
+        self._change_over = ChangeOver()
+        self.actor: Actor | None = None
+        self._n_misses = self._n_attempts = self._n_until_waiting = 0
+
+    def __call__(self, policy: Policy, observations: Arrays, compile_update: bool | str) -> np.ndarray:
+        is_auto = compile_update == "auto"
+        if not compile_update or (is_auto and not _may_trace()):
+            return policy.choose(observations, True)
+        if (actor := self.actor) is not None and actor.fits(policy, observations):
+            if not actor.is_outdated():
+                self._n_misses, self._n_until_waiting = 0, self._n_until_waiting - 1
+                if not self._n_until_waiting:
+                    self._change_over.when = "now"
+                return actor(observations, _mode(compile_update, self._generators.device))
+            self.actor = None
+        self._n_misses += 1
+        on_cpu = self._generators.device.type == "cpu"
+        if is_auto:  # each attempt doubles the wait, so a shape or a policy that keeps changing is seldom traced
+            is_due = self._n_misses >= (_PREDICTIONS_TO_TRACE if on_cpu else _PREDICTIONS_TO_REPAY) << self._n_attempts
+        else:
+            is_due = self.actor is None and self._n_misses >= _PREDICTIONS_IF_ASKED
+        if is_due and not (self.actor and self.actor.runner.failed):
+            self._n_misses, self._n_attempts = 0, self._n_attempts + 1
+            if _obstacle(policy.users_code(), policy.acting_modules()) is None:
+                self._start(policy, observations, may_put_off=is_auto and on_cpu)
+        return policy.choose(observations, True)
+
+    def _start(self, policy: Policy, observations: Arrays, may_put_off: bool) -> None:
+        if not may_put_off:
+            self._change_over.when = "now"
+        elif isinstance(policy.action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            self._change_over.when, self._n_until_waiting = "once built", _PREDICTIONS_TO_REPAY
+        else:  # an env would amplify the rounding of a continuous action, so the time taken must not decide it
+            self._change_over.when, self._n_until_waiting = "later", _CONTINUOUS_PREDICTIONS_TO_REPAY
+        draws, guard = self._generators.draws("prediction"), _guard(policy.acting_modules())
+        self.actor = Actor(policy, observations, draws, True, guard, self._change_over)
+
+
+def _mode(compile_update: bool | str, device: th.device) -> Mode:
+    """The mode of whatever is worth compiling."""
+    if compile_update == "cuda_graph" or (compile_update == "auto" and device.type == "cuda"):
+        return "cuda_graph"
+    return "compiled" if compile_update else "eager"
+
+
+def _may_trace() -> bool:
+    """Tracing patches ``nn.Module`` for the whole process, which is not safe beside other training threads."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _obstacle(

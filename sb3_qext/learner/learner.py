@@ -432,7 +432,7 @@ class Learner(OffPolicyAlgorithm):
         # Compiled code has one rate for all parameters, which only lr_schedule sets.
         may_compile = not self._sets_own_rate() and (self.policy.compiles or self.compile_update != "auto")
         work = n_weights * self.batch_size * self.policy.sequence_length
-        self._execution.plan(may_compile and self.compile_update, n_updates, work)
+        self._execution.plan(may_compile and self.compile_update, n_updates, work, self.verbose > 0, self._loop.signals)
 
     def _steps_per_update(self) -> float:
         return options.steps_per_update(self.train_freq, self.gradient_steps, self.n_envs)

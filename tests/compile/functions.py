@@ -19,8 +19,8 @@ def compiled(function, *arguments):
     return code_for(rewritten(traced.graph), inputs)(inputs)
 
 
-def make_runner(function, mode="eager", device=CPU):
-    runner = Runner(function, Draws(th.Generator().manual_seed(0), device))
+def make_runner(function, mode="eager", device=CPU, change_over=None):
+    runner = Runner(function, Draws(th.Generator().manual_seed(0), device), change_over)
     runner.mode = mode
     return runner
 

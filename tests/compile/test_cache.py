@@ -4,12 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch as th
-from torch._inductor import codecache, config
+from torch._inductor import codecache, config, cpu_vec_isa
 
 from sb3_qext.compile import EagerFallbackWarning, cache, compiler
+from sb3_qext.compile.rewrites import rewritten
+from sb3_qext.compile.tracing import trace
 from tests.compile import functions
 
 PROGRAM = """
@@ -101,12 +104,22 @@ def test_a_users_own_operator_always_reaches_the_compiler(compilations):
 def test_a_build_leaves_torchs_own_folders_as_they_were():
     def folders():
         variables = [os.environ.get(name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")]
-        return variables, codecache._HEADER_DIR, codecache._precompile_header, config.cpp_wrapper
+        return variables, codecache.write, cpu_vec_isa.valid_vec_isa_list, config.cpp_wrapper
 
     before = folders()
     with config.patch(fx_graph_cache=False):  # so that it reaches the compiler
         assert compiled(triple, th.ones(4)) == [3] * 4
     assert folders() == before
+
+
+def test_the_wrapper_is_marked_for_light_optimisation(tmp_path):
+    # A torch that names it otherwise would still build, but take up to three times as long.
+    traced = trace(triple, [th.ones(4)])
+    stop_before_building = mock.patch.object(codecache, "_worker_compile_cpp", side_effect=KeyboardInterrupt)
+    with stop_before_building, pytest.raises(KeyboardInterrupt):
+        compiler.compile_graph(rewritten(traced.graph), [th.ones(4)], tmp_path)
+    (source,) = tmp_path.glob("*/*.cpp")  # and there is no probe of the instruction set
+    assert source.read_text().count('optimize("O1")') == 1
 
 
 def test_the_temporary_folder_is_not_used_and_files_that_are_cut_short_are_built_again(tmp_path):

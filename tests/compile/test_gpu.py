@@ -11,6 +11,8 @@ import pytest
 import torch as th
 
 from sb3_qext.compile import program
+from sb3_qext.core.signals import StopSignals
+from sb3_qext.learner.execution import Execution
 from tests.compile.functions import make_trainer
 from tests.compile.updates import ENVS, update_on_meta
 
@@ -44,6 +46,22 @@ def test_a_capture_runs_on_the_device_of_its_tensors_and_refuses_a_mix(monkeypat
     cuda.graph.assert_called_once_with(cuda.CUDAGraph(), stream=cuda.Stream())
     with pytest.raises(RuntimeError, match="one GPU"):
         program.CudaGraph(tuple, [tensor], [th.ones(())])
+
+
+@pytest.mark.parametrize(
+    ("device", "compile_update", "n_updates", "mode"),
+    [
+        ("cuda", "auto", 10_000, "cuda_graph"),
+        ("cuda", "auto", 5_000, "eager"),
+        ("cpu", "auto", 5_000, "compiled"),
+        ("cuda", True, 1, "compiled"),
+    ],
+)
+def test_a_gpu_gets_cuda_graphs_at_once_and_a_large_network_no_lower_threshold(device, compile_update, n_updates, mode):
+    execution = Execution(mock.Mock(device=th.device(device)))
+    execution.plan(compile_update, n_updates, 50_000_000, False, StopSignals())
+    assert execution.mode == mode
+    assert execution._change_over.when == ("later" if device == "cpu" else "now")
 
 
 @pytest.mark.gpu

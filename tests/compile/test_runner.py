@@ -14,7 +14,7 @@ import torch as th
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from sb3_qext.compile import EagerFallbackWarning, FlushedDenormals, Scalar
+from sb3_qext.compile import ChangeOver, EagerFallbackWarning, FlushedDenormals, Scalar
 from sb3_qext.compile.denormals import flushing
 from sb3_qext.compile.optimizer import GuardedStep
 from sb3_qext.compile.tracing import trace
@@ -132,8 +132,8 @@ def test_eager_training_imports_no_private_name_and_a_missing_one_means_eager():
     assert not re.findall(r"\b(?:th|torch)(?:\.\w+)*\._[a-zA-Z]\w*|from torch\S* import _\w+", sources)
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
-def test_a_dropped_runner_frees_its_tensors_without_the_garbage_collector(mode):
+@pytest.mark.parametrize(("mode", "when"), [("eager", "now"), ("compiled", "now"), ("compiled", "later")])
+def test_a_dropped_runner_frees_its_tensors_without_the_garbage_collector(mode, when):
     def train():
         weight, data = nn.Parameter(th.ones(3)), np.ones(3, np.float32)
         step, table = GuardedStep(th.optim.Adam([weight]), CPU, 0), th.from_numpy(data)
@@ -143,9 +143,12 @@ def test_a_dropped_runner_frees_its_tensors_without_the_garbage_collector(mode):
                 loss = (weight * table).sum()
             return step(loss, 10)
 
-        runner = make_runner(function, mode)
+        change_over = ChangeOver(when)
+        runner = make_runner(function, mode, change_over=change_over)
         for _ in range(3):
             runner()
+        change_over.when = "now"
+        runner()
         assert runner.is_compiled == (mode == "compiled")
         return [weakref.ref(each) for each in (runner, step, weight, data)]
 

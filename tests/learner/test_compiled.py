@@ -243,7 +243,7 @@ def test_an_unknown_optimiser_runs_eagerly():
 @pytest.mark.parametrize(("planned_steps", "compiles"), [(2_000, False), (100_000, True)])
 def test_auto_decides_from_the_planned_work(planned_steps, compiles, traced_only):
     model = make().learn(planned_steps, lambda local_variables, _: local_variables["self"].num_timesteps < 80)
-    assert model.is_compiled == compiles
+    assert (model._execution.mode == "compiled") == compiles
 
 
 def test_a_compiled_update_masks_a_divergence(traced_only):
@@ -263,5 +263,5 @@ def test_compiled_predictions_equal_eager_ones_and_follow_the_weights(traced_onl
         assert [model.predict(row, deterministic=True)[0] for row in observations] == list(
             model.q_values(observations).argmax(1)
         )
-        assert model._execution._predictor.runner.is_compiled
+        assert model._execution._predictor.actor.runner.is_compiled
         model.policy.load_from_vector(-model.policy.parameters_to_vector())
