@@ -81,6 +81,10 @@ class Runner:
         """Whether calls go through the compiler's code."""
         return self._compiled is not None
 
+    def is_putting_off(self) -> bool:
+        """Whether the function has been traced, and the next call is not yet the one that changes over."""
+        return self._program is not None and self._change_over.when != "now" and not self._is_due(self._program)
+
     def __call__(self, *arguments: th.Tensor) -> Sequence[th.Tensor]:
         if not self.has_run:
             # Once glibc has freed so large a block it keeps smaller ones, which saves their page faults in each call.

@@ -207,10 +207,12 @@ class _Predictor:
         if not compile_update or (is_auto and not _may_trace()):
             return policy.choose(observations, True)
         if (actor := self.actor) is not None and actor.fits(policy, observations):
+            self._n_misses, self._n_until_waiting = 0, self._n_until_waiting - 1
+            if not self._n_until_waiting:
+                self._change_over.when = "now"
+            if actor.runner.failed or actor.runner.is_putting_off():  # eager code needs no guard, which takes time
+                return policy.choose(observations, True)
             if not actor.is_outdated():
-                self._n_misses, self._n_until_waiting = 0, self._n_until_waiting - 1
-                if not self._n_until_waiting:
-                    self._change_over.when = "now"
                 return actor(observations, _mode(compile_update, self._generators.device))
             self.actor = None
         self._n_misses += 1
