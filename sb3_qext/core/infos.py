@@ -33,11 +33,17 @@ class ArrayInfos:
         return {"TimeLimit.truncated": bool(self.timeouts[env]), "terminal_observation": final}
 
 
+def ended_envs(dones: Any) -> list[int]:
+    """The envs whose episode has ended. With few envs there is mostly none, which the bytes tell soonest."""
+    dones = np.asarray(dones)
+    return dones.ravel().nonzero()[0].tolist() if dones.tobytes().lstrip(b"\0") else []
+
+
 def timed_out(dones: np.ndarray, infos: Infos | ArrayInfos) -> np.ndarray:
     """Where a time limit has ended an episode."""
     if isinstance(infos, ArrayInfos):
         return infos.timeouts
     timeouts = np.zeros(len(dones), bool)
-    for env in dones.nonzero()[0].tolist():
+    for env in ended_envs(dones):
         timeouts[env] = bool(infos[env].get("TimeLimit.truncated"))
     return timeouts

@@ -1,6 +1,5 @@
 """How a policy chooses among actions: the value that ranks them, and the way of exploring."""
 
-import bisect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -62,7 +61,7 @@ class ActionRule(nn.Module):
             return best(observations)
         chosen = actions.random(rng, count, legal_actions(observations, actions))
         if n_exploits:
-            np.copyto(_by_coin(chosen, actions).T, _by_coin(best(observations), actions).T, "unsafe", exploits)
+            _copy_where(exploits, best(observations), chosen, actions)
         return chosen
 
 
@@ -82,8 +81,7 @@ class HeldActions(ActionRule):
         #: For each longest hold, the sum of the lengths' weights up to it, and the mean length
         self._totals: list[float] = np.cumsum(lengths**-2.0).tolist()
         self._mean_lengths: list[float] = (np.cumsum(1 / lengths) / self._totals).tolist()
-        #: By env, or by env and choice, the action and the number of further steps for which it is held
-        self._holds: dict[int, tuple[np.ndarray, int]] = {}
+        self._holds = _Holds()
 
     def explore(
         self,
@@ -97,30 +95,49 @@ class HeldActions(ActionRule):
         if episode_starts is None:
             return super().explore(best, observations, actions, epsilon, rng)
         legal, holds, offsets = legal_actions(observations, actions), self._holds, actions.offsets
-        for slot, (action, steps_left) in list(holds.items()):
-            env, choice = divmod(slot, len(offsets))
-            if (
-                not steps_left
-                or episode_starts[env]
-                or (legal is not None and not legal[env, offsets[choice] + action])
-            ):
-                del holds[slot]
+        if holds.steps_left.shape != (shape := (len(episode_starts), len(offsets))):
+            holds.steps_left, holds.actions = np.zeros(shape, int), None
+        steps_left = holds.steps_left
+        if holds.actions is not None:
+            steps_left[np.asarray(episode_starts, bool)] = 0
+            if legal is not None:
+                steps_left *= np.take_along_axis(legal, holds.actions.reshape(shape) + offsets, 1)
 
         # A free step starts a hold with this chance, so that held steps are to greedy ones as ε is to 1 - ε.
         longest = max(round(_LONGEST_HOLD * epsilon), 1)
         chance = epsilon / (epsilon + self._mean_lengths[longest - 1] * (1 - epsilon))
-        n_slots = len(episode_starts) * len(offsets)
-        for slot, coin in enumerate(rng.random(n_slots).tolist()):
-            if coin < chance and slot not in holds:
-                env, choice = divmod(slot, len(offsets))
-                action = _by_coin(actions.random(rng, 1, None if legal is None else legal[[env]]), actions)[choice]
-                holds[slot] = action, 1 + bisect.bisect(self._totals, rng.random() * self._totals[longest - 1])
+        if np.count_nonzero(starts := rng.random(shape) < chance):
+            for choice, are_starting in enumerate((starts & (steps_left == 0)).T):
+                if len(envs := are_starting.nonzero()[0]):
+                    drawn = actions.random(rng, len(envs), None if legal is None else legal[envs])
+                    weights = rng.random(len(envs)) * self._totals[longest - 1]
+                    holds.start(envs, choice, drawn, 1 + np.searchsorted(self._totals, weights, "right"))
 
-        everyone_holds = len(holds) == n_slots and len(offsets) == 1
-        chosen = np.array([holds[slot][0] for slot in sorted(holds)]) if everyone_holds else best(observations)
-        for slot, (action, steps_left) in holds.items():
-            _by_coin(chosen, actions)[slot], holds[slot] = action, (action, steps_left - 1)
+        if holds.actions is None or not (n_held := np.count_nonzero(steps_left)):
+            return best(observations)
+        chosen = holds.actions.copy() if n_held == steps_left.size and len(offsets) == 1 else best(observations)
+        are_held = steps_left > 0
+        _copy_where(are_held.ravel(), holds.actions, chosen, actions)
+        steps_left -= are_held
         return chosen
+
+
+class _Holds:
+    """They live outside the module, whose attributes must stay the same for compiled code to be kept."""
+
+    def __init__(self) -> None:
+        #: ``(envs, choices)``, the number of further steps for which each action is held
+        self.steps_left = np.zeros((0, 0), int)
+        #: A batch of actions, from the first hold on
+        self.actions: np.ndarray | None = None
+
+    def start(self, envs: np.ndarray, choice: int, drawn: np.ndarray, lengths: np.ndarray) -> None:
+        """Hold one choice of each of these envs as it was drawn."""
+        n_envs, n_choices = self.steps_left.shape
+        if self.actions is None:
+            self.actions = np.zeros((n_envs, *drawn.shape[1:]), drawn.dtype)
+        part = ... if n_choices == 1 else choice
+        self.actions[envs, part], self.steps_left[envs, choice] = drawn[:, part], lengths
 
 
 def legal_actions(observations: Mapping[str, Any], actions: Actions) -> Any:
@@ -128,6 +145,9 @@ def legal_actions(observations: Mapping[str, Any], actions: Actions) -> Any:
     return actions.legal(observations[ACTION_MASK]) if ACTION_MASK in observations else None
 
 
-def _by_coin(chosen: np.ndarray, actions: Actions) -> np.ndarray:
-    """A view of a batch of actions, with a row for each thing that is explored by itself."""
-    return chosen if len(actions.offsets) == 1 else chosen.reshape(-1)
+def _copy_where(flags: np.ndarray, source: np.ndarray, target: np.ndarray, actions: Actions) -> None:
+    """Between two batches of actions, with a flag for each thing that is explored by itself."""
+    if len(actions.offsets) == 1:
+        np.copyto(target.T, source.T, "unsafe", flags)
+    else:
+        np.copyto(target, source, "unsafe", flags.reshape(target.shape))

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_qext.core.arguments import check_names, option_names
+from sb3_qext.core.infos import ArrayInfos
 from sb3_qext.core.observations import ACTION_MASK, Arrays, subspaces, unkeyed
 from sb3_qext.replay.buffer import StepBuffer
 from sb3_qext.replay.goal_buffer import GoalRelabelingBuffer
@@ -139,13 +140,16 @@ def add_step(
     greedy: np.ndarray | bool = False,
 ) -> None:
     """Add one step of every env. The buffer gets observations in SB3's form, unless action masks come with them."""
-    states = (observation, successor) if ACTION_MASK in observation else (unkeyed(observation), unkeyed(successor))
+    before: Any = observation
+    after: Any = successor
+    if not isinstance(infos, ArrayInfos) and ACTION_MASK not in observation:
+        before, after = unkeyed(observation), unkeyed(successor)
     if greedy is False or not isinstance(buffer, StepBuffer):
-        buffer.add(*states, actions, rewards, dones, infos)
+        buffer.add(before, after, actions, rewards, dones, infos)
         return
     buffer.adding_greedy = greedy  # a subclass's add() has SB3's arguments, and no room for one more
     try:
-        buffer.add(*states, actions, rewards, dones, infos)
+        buffer.add(before, after, actions, rewards, dones, infos)
     finally:
         buffer.adding_greedy = False
 

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_qext.core.arguments import COUNT, FLAG, FRACTION, OrNone, Range
 from sb3_qext.core.draws import Draws
 from sb3_qext.core.files import FORMAT_VERSION, check_format_version
-from sb3_qext.core.infos import timed_out
+from sb3_qext.core.infos import ended_envs, timed_out
 from sb3_qext.core.normalization import Normalizer
 from sb3_qext.core.observations import ACTION_MASK, Arrays, Observations, keyed, subspaces, unkeyed
 from sb3_qext.replay import saved_form
@@ -215,11 +215,10 @@ class StepBuffer(ReplayBuffer):
         if self._sure_rows < 1:
             self._prepare_add()
         self._sure_rows -= 1
-        done = np.asarray(done).ravel()
-        ended, endings = done.nonzero()[0].tolist(), self._no_endings
+        ended, endings = ended_envs(done), self._no_endings
         if ended:
             endings = endings.copy()
-            endings[:, 0] = done
+            endings[:, 0] = done = np.asarray(done, bool).ravel()
             if self.handle_timeout_termination:
                 endings[:, 1] = timed_out(done, infos)
         fields = [action.reshape(self.n_envs, self.action_dim), reward, endings, self.adding_greedy]

@@ -12,13 +12,15 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_n
 
 from sb3_qext.core.infos import ArrayInfos, Infos
 from sb3_qext.core.normalization import observation_moments
-from sb3_qext.core.observations import ACTION_MASK, WHOLE, Arrays, keyed
-from sb3_qext.core.purity import has_replaced_methods
-from sb3_qext.vec_env.autoreset import IdleStepVecEnv, PartialResetVecEnv, from_vector_env, is_supersuit_adapter
+from sb3_qext.core.observations import ACTION_MASK, WHOLE, Arrays, all_finite, keyed
+from sb3_qext.core.purity import has_replaced_methods, is_library_code
+from sb3_qext.vec_env.autoreset import IdleStepVecEnv, from_vector_env, is_supersuit_adapter
 from sb3_qext.vec_env.backlog import Backlog, Row
 from sb3_qext.vec_env.checks import check_finite, final_observations
+from sb3_qext.vec_env.lean import LeanVecEnv
 from sb3_qext.vec_env.masks import ActionMasks
 from sb3_qext.vec_env.tap import RAW_FINAL, RawTap
+from sb3_qext.vec_env.vector import GymVecEnv
 from sb3_qext.vec_env.wrappers import check_wrapper_order, frame_stacks, layers, transposed_keys
 
 
@@ -84,8 +86,9 @@ class EnvAdapter:
         """Check the observation that training starts from, and read its masks."""
         check_finite(keyed(observation), "observation")
         self.legal = {} if self._masks is None else {ACTION_MASK: self._masks.current()}
-        is_bare = isinstance(self.env, IdleStepVecEnv | PartialResetVecEnv) and not has_replaced_methods(self.env)
-        self._gives_arrays = is_bare and not self.masked
+        is_ours = isinstance(self.env, GymVecEnv | LeanVecEnv) and is_library_code(self.env)
+        is_bare = is_ours and not self.masked and not has_replaced_methods(self.env)
+        self._gives_arrays = is_bare and self.env.gives_arrays  # type: ignore[attr-defined]
 
     def stepper(self, needs_dicts: bool) -> Callable[[np.ndarray], tuple[Any, np.ndarray, np.ndarray, Any]]:
         """The env's ``step``, or if no wrapper and no mask needs a dict for each env either, one with ArrayInfos."""
@@ -114,10 +117,11 @@ class EnvAdapter:
         observation, successor = keyed(last_observation), keyed(new_observation)
         if isinstance(infos, ArrayInfos):
             raw = successor if self._idling else infos.finals  # an idle env's final observation came a step ago
-            check_finite(successor, "observation")
-            if raw is not successor:
-                check_finite(raw, "final observation")
-            check_finite({WHOLE: rewards}, "reward")
+            for key, rows in successor.items():
+                if not (all_finite(rows) and all_finite(rewards) and (raw[key] is rows or all_finite(raw[key]))):
+                    check_finite(successor, "observation")
+                    check_finite(raw, "final observation")
+                    check_finite({WHOLE: rewards}, "reward")
             return observation, raw, rewards
         finals = self.final_observations(dones, infos)
         if self.normalizer is not None:

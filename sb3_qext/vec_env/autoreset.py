@@ -74,6 +74,8 @@ class SameStepVecEnv(GymVecEnv):
 class PartialResetVecEnv(GymVecEnv):
     """The envs that have ended are reset at once, and the others are left alone."""
 
+    gives_arrays = True
+
     def step_wait(self) -> VecEnvStepReturn:
         step = self._step()
         infos, envs = self._infos(step), step.envs.tolist()
@@ -124,10 +126,10 @@ class PoolVecEnv(PartialResetVecEnv):
         observation, *_, given = self.vector.step(np.asarray(self._actions)[ids], ids)
         return self._read(observation), split_infos(given, len(ids))
 
-    def _monitor(self, rewards: Any, ended: np.ndarray, timeouts: np.ndarray, given: Any) -> dict[int, dict[str, Any]]:
+    def _monitor(self, rewards: Any, envs: np.ndarray, timeouts: np.ndarray, given: Any) -> dict[int, dict[str, Any]]:
         if "lives" in given and "terminated" in given:  # Atari: whole games count, with rewards that are not clipped
-            rewards, ended = given["reward"], ended & ((given["terminated"] != 0) | timeouts)
-        return super()._monitor(rewards, ended, timeouts, given)
+            rewards, envs = given["reward"], envs[((given["terminated"] != 0) | timeouts)[envs]]
+        return super()._monitor(rewards, envs, timeouts, given)
 
     def get_images(self) -> list[np.ndarray | None]:
         return list(self.vector.render(self.vector.all_env_ids))
@@ -140,6 +142,8 @@ class IdleStepVecEnv(GymVecEnv):
     That idle step is the one whose ``done`` is true, so wrappers and recurrent policies see each new episode begin
     where SB3 has it begin. It pays nothing, and a :class:`Backlog` keeps it out of the replay buffer.
     """
+
+    gives_arrays = True
 
     def __init__(self, vector: Any, monitor: bool = True) -> None:
         super().__init__(vector, monitor)

@@ -27,25 +27,21 @@ class Backlog:
         self._steps: np.ndarray = np.empty(0)
         #: A second ring, for as long as the infos are dicts
         self._infos: np.ndarray | None = None
-        self._envs = np.arange(n_envs)
+        self._places = np.arange(capacity * n_envs).reshape(capacity, n_envs)
         self._start, self._lengths = 0, np.zeros(n_envs, int)
 
     def exchange(self, row: Row, real: np.ndarray) -> Row | None:
         """Queue the steps of ``row`` that are ``real``, and take out the oldest of each env, if each has one."""
         observation, successor, actions, rewards, dones, infos, greedy = row
-        fields = {"done": dones, "timeout": timed_out(dones, infos), "action": actions, "reward": rewards}
-        for key, rows in observation.items():
-            fields["before/" + key], fields["after/" + key] = rows, successor[key]
+        timeouts = timed_out(dones, infos)
+        fields = (greedy, dones, timeouts, actions, rewards, *observation.values(), *map(successor.get, observation))
         if not self._steps.size:
-            layout = [("greedy", bool), *((name, each.dtype, each.shape[1:]) for name, each in fields.items())]
-            self._steps = np.zeros((self._capacity, len(real)), np.dtype(layout, align=True))
-        steps = np.empty(len(real), self._steps.dtype)
-        steps["greedy"] = greedy
-        for name, values in fields.items():
-            steps[name] = values
+            self._allocate([np.broadcast_to(greedy, real.shape), *fields[1:]])
+        for name, values in zip(self._names, fields, strict=True):
+            self._incoming[name] = values
         # Every env writes behind the end of its queue. An idle one then writes over the same place again.
-        places = (self._lengths + self._start) * len(real) + self._envs
-        self._steps.put(places, steps, mode="wrap")
+        places = self._lengths * len(real) + self._places[self._start]
+        self._steps.put(places, self._incoming, mode="wrap")
         self._queue_infos(places, infos)
         self._lengths += real
         if np.count_nonzero(self._lengths) < len(real) and not self._share_out():
@@ -53,16 +49,26 @@ class Backlog:
 
         start, self._start = self._start, self._place(1)
         self._lengths -= 1
-        steps = self._steps.take(start, axis=0)
-        successor = {key: steps["after/" + key] for key in observation}
-        observation = {key: steps["before/" + key] for key in observation}
-        infos = ArrayInfos(steps["timeout"], successor) if self._infos is None else self._infos[start].tolist()
-        return observation, successor, steps["action"], steps["reward"], steps["done"], infos, steps["greedy"]
+        oldest = self._steps.take(start, axis=0)
+        greedy, dones, timeouts, actions, rewards, *states = map(oldest.__getitem__, self._names)
+        n_keys = len(observation)
+        observation, successor = (
+            dict(zip(observation, states, strict=False)),
+            dict(zip(observation, states[n_keys:], strict=True)),
+        )
+        infos = ArrayInfos(timeouts, successor) if self._infos is None else self._infos[start].tolist()
+        return observation, successor, actions, rewards, dones, infos, greedy
 
     def cut(self) -> None:
         """End the newest episode of every queue where it stands, as a truncation."""
         for env in self._lengths.nonzero()[0].tolist():
             self._cut(env)
+
+    def _allocate(self, fields: list[Any]) -> None:
+        self._names = ["greedy", "done", "timeout", *map(str, range(3, len(fields)))]
+        layout = [(name, each.dtype, each.shape[1:]) for name, each in zip(self._names, fields, strict=True)]
+        self._steps = np.zeros(self._places.shape, np.dtype(layout, align=True))
+        self._incoming = self._steps[0].copy()
 
     def _queue_infos(self, places: np.ndarray, infos: Infos | ArrayInfos) -> None:
         if isinstance(infos, ArrayInfos):

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_qext.core.infos import ended_envs
 from sb3_qext.core.observations import Arrays, all_finite, keyed, non_finite
 
 
@@ -29,7 +30,7 @@ def check_finite(values: Arrays, what: str, env: int | None = None) -> None:
 def final_observations(dones: np.ndarray, infos: list[dict[str, Any]]) -> dict[int, Arrays]:
     """The last observation of each episode that has just ended, by env."""
     finals = {}
-    for env in np.asarray(dones).nonzero()[0].tolist():
+    for env in ended_envs(dones):
         if (final := infos[env].get("terminal_observation")) is not None:
             finals[env] = {key: np.asarray(value) for key, value in keyed(final).items()}
             check_finite(finals[env], "final observation", env)

@@ -7,6 +7,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from sb3_qext.core.infos import ArrayInfos
+from sb3_qext.core.observations import WHOLE
+
 _IMMUTABLE = frozenset([bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64])
 
 
@@ -27,6 +30,33 @@ class LeanVecEnv(DummyVecEnv):
             infos.append(info)
         self.buf_infos = infos
         return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), infos
+
+    @property
+    def gives_arrays(self) -> bool:
+        """Whether :meth:`step_arrays` serves these observations, which it does unless they are a Dict or a Tuple."""
+        return None in self.buf_obs
+
+    def step_arrays(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, ArrayInfos]:
+        """As ``step``, but with no dict for each env."""
+        rows, n_envs = self.buf_obs[None], self.num_envs  # type: ignore[index]
+        rewards, dones, timeouts = np.empty(n_envs, np.float32), np.zeros(n_envs, bool), np.zeros(n_envs, bool)
+        episodes, successes, firsts = [], [], {}
+        for index, env in enumerate(self.envs):
+            rows[index], rewards[index], terminated, truncated, info = env.step(actions[index])
+            if info and info.get("episode") is not None:
+                episodes.append(_copied(info["episode"]))
+            if terminated or truncated:
+                dones[index], timeouts[index] = True, not terminated
+                if info.get("is_success") is not None:
+                    successes.append(_copied(info["is_success"]))
+                first, self.reset_infos[index] = env.reset()
+                firsts[index] = np.array(first)
+        observation = finals = rows.copy()
+        if firsts:
+            for index, first in firsts.items():
+                rows[index] = first
+            observation = rows.copy()
+        return observation, rewards, dones, ArrayInfos(timeouts, {WHOLE: finals}, episodes, successes)
 
     def _obs_from_buf(self) -> Any:
         if (whole := self.buf_obs.get(None)) is not None:  # type: ignore[call-overload]

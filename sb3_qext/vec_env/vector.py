@@ -82,6 +82,9 @@ class GymVecEnv(VecEnv):
     :param monitor: Whether to report ``info["episode"]``, unless the env does so itself
     """
 
+    #: Whether it has ``step_arrays``, a ``step`` that gives :class:`ArrayInfos`
+    gives_arrays = False
+
     def __init__(self, vector: Any, monitor: bool = True) -> None:
         self.vector = vector
         self._layers = vector_layers(vector)
@@ -124,9 +127,10 @@ class GymVecEnv(VecEnv):
         observation, rewards, terminated, truncated, given = self.vector.step(self._actions)
         terminated, truncated = np.asarray(terminated, bool), np.asarray(truncated, bool)
         ended, timeouts = terminated | truncated, truncated > terminated
-        episodes = self._monitor(rewards, ended, timeouts, given) if self._monitors else {}
+        envs = ended.nonzero()[0]
+        episodes = self._monitor(rewards, envs, timeouts, given) if self._monitors else {}
         rewards = np.array(rewards, np.float32)
-        return VectorStep(self._read(observation), rewards, ended, ended.nonzero()[0], timeouts, given, episodes)
+        return VectorStep(self._read(observation), rewards, ended, envs, timeouts, given, episodes)
 
     def _infos(self, step: VectorStep, envs: np.ndarray | None = None) -> Infos:
         """Those of all envs, or of the chosen ones, with their time limits."""
@@ -168,17 +172,17 @@ class GymVecEnv(VecEnv):
             return {WHOLE: np.array(observation, self.observation_space.dtype, order="C")}
         return flat_observation(observation, self.observation_space)
 
-    def _monitor(self, rewards: Any, ended: np.ndarray, timeouts: np.ndarray, given: Any) -> dict[int, dict[str, Any]]:
-        """Add a step to the running episodes, and return the statistics of those that it ends."""
+    def _monitor(self, rewards: Any, envs: np.ndarray, timeouts: np.ndarray, given: Any) -> dict[int, dict[str, Any]]:
+        """Add a step to the running episodes, and return the statistics of those that it ends in ``envs``."""
         self._returns += np.asarray(rewards)
         self._n_steps += 1
-        if not len(envs := ended.nonzero()[0]):
+        if not len(envs):
             return {}
-        returns, lengths = self._returns[envs].round(6), self._n_steps - self._began_at[envs]
-        seconds = round(time.time() - self._start_time, 6)
+        returns, starts = np.rint(self._returns[envs] * 1e6) / 1e6, self._began_at[envs]
+        seconds = round((time.time() - self._start_time) * 1e6) / 1e6  # both are rounded as in SB3's Monitor
         self._restart_counts(envs)
-        rows = zip(envs.tolist(), returns.tolist(), lengths.tolist(), strict=True)
-        return {env: {"r": total, "l": length, "t": seconds} for env, total, length in rows}
+        rows = zip(envs.tolist(), returns.tolist(), starts.tolist(), strict=True)
+        return {env: {"r": total, "l": self._n_steps - start, "t": seconds} for env, total, start in rows}
 
     def _restart_counts(self, envs: np.ndarray | slice) -> None:
         self._returns[envs], self._began_at[envs] = 0, self._n_steps

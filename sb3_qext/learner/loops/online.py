@@ -9,7 +9,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_qext.core.infos import ArrayInfos
+from sb3_qext.core.infos import ArrayInfos, ended_envs
 from sb3_qext.learner import options
 from sb3_qext.replay import access
 from sb3_qext.vec_env import BadStepError
@@ -107,10 +107,10 @@ def collect_unwatched(
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         self._on_step()
 
-        if len(ended := dones.nonzero()[0]):
+        if ended := ended_envs(dones):
             num_collected_episodes += len(ended)
             if action_noise is not None:
-                action_noise.reset(**{"indices": ended.tolist()} if n_envs > 1 else {})
+                action_noise.reset(**{"indices": ended} if n_envs > 1 else {})
             _count_episodes(self, len(ended), log_interval)
     if callback is not None:
         callback.on_rollout_end()

@@ -66,8 +66,9 @@ def write_model(path: PathOrFile, saved: SavedModel) -> None:
     with atomic_writer(path, ".zip") as file, zipfile.ZipFile(file, "w") as archive:
         for name, text in texts.items():
             archive.writestr(name, text)
-        for name, tensors in ({_VARIABLES: saved.variables} | saved.parameters).items():
-            with archive.open(f"{name}.pth", "w", force_zip64=True) as part:
+        for name, tensors in (saved.parameters | ({_VARIABLES: saved.variables} if saved.variables else {})).items():
+            # Torch writes many small pieces, and the archive is slow to take each.
+            with io.BufferedWriter(archive.open(f"{name}.pth", "w", force_zip64=True), 2**16) as part:  # type: ignore[arg-type]
                 th.save(tensors, part)
 
 
