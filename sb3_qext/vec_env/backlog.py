@@ -27,6 +27,8 @@ class Backlog:
         self._steps: np.ndarray = np.empty(0)
         #: A second ring, for as long as the infos are dicts
         self._infos: np.ndarray | None = None
+        self._incoming: np.ndarray = np.empty(0)
+        self._names: list[str] = []
         self._places = np.arange(capacity * n_envs).reshape(capacity, n_envs)
         self._start, self._lengths = 0, np.zeros(n_envs, int)
 
@@ -49,7 +51,8 @@ class Backlog:
 
         start, self._start = self._start, self._place(1)
         self._lengths -= 1
-        oldest = self._steps.take(start, axis=0)
+        # A buffer that needs dicts may be a user's, which may keep the arrays.
+        oldest = self._steps[start] if self._infos is None else self._steps.take(start, axis=0)
         greedy, dones, timeouts, actions, rewards, *states = map(oldest.__getitem__, self._names)
         n_keys = len(observation)
         observation, successor = (

@@ -85,7 +85,13 @@ class ActionMasks:
 
     def current(self) -> np.ndarray:
         """``(envs, actions)``, for the states that the envs are in."""
-        return np.array([self._checked(env, mask) for env, mask in enumerate(self._env.env_method("action_masks"))])
+        given = self._env.env_method("action_masks")
+        if len(given) > 1:
+            with contextlib.suppress(ValueError):  # the loop below names the env whose mask has the wrong size
+                masks = np.array(given, bool).reshape(len(given), self._n_actions)
+                if not self._choices.lacks_legal_action(masks).any():
+                    return masks
+        return np.array([self._checked(env, mask) for env, mask in enumerate(given)])
 
     def final(self, env: int, info: dict[str, Any]) -> np.ndarray:
         """For the state in which an episode has ended. After a termination it is never used."""

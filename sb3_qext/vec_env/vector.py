@@ -218,7 +218,7 @@ class GymVecEnv(VecEnv):
         # The vector env's own masks come first, since a wrapper may have changed the actions.
         if method_name == "action_masks" and any(hasattr(layer, method_name) for layer in self._layers):
             masks = np.reshape(self._owner(method_name).action_masks(), (self.num_envs, -1))
-            return [masks[env] for env in chosen]
+            return list(masks[chosen])
         if self.envs and self._in_single_envs(method_name):
             return [self.envs[env].get_wrapper_attr(method_name)(*args, **kwargs) for env in chosen]
         if not method_name.startswith("compute_"):  # the methods of a goal env change nothing

@@ -10,6 +10,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_qext import Dataset, DoubleDQN, record_dataset
+from sb3_qext.datasets.files import is_file_name
 from tests.contract.tasks import build, every_family, task
 from tests.datasets.logs import arrays, assert_same_steps, frame, without
 from tests.replay.steps import QUICK
@@ -133,3 +134,16 @@ def test_loading_shows_its_progress_and_a_normaliser_learns_each_episodes_own_re
     assert "90/90" in capsys.readouterr().err
     expected.update(np.concatenate([np.cumsum(0.9 ** np.arange(length)) for length in dataset.steps.lengths]))
     assert vars(env.ret_rms) == pytest.approx(vars(expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("log.parquet", r"pandas\.read_parquet\(path\)"), ("runs/log.pkl", "pickle is never opened")]
+)
+def test_a_path_to_another_kind_of_file_is_not_taken_for_an_env(name, advice):
+    with pytest.raises(ValueError, match=f"{name}.*{advice}"):
+        DoubleDQN("MlpPolicy", name)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "CartPole", "gymnasium.envs:CartPole", "Maze.small-v0"])
+def test_the_id_of_an_env_is_not_taken_for_a_file(name):
+    assert not is_file_name(name)

@@ -18,6 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from sb3_qext import StepBuffer
 from sb3_qext.replay.store.columns import Column
 from sb3_qext.replay.store.pools import CompressedFramePool
 from tests.replay.steps import add_episode, draw, mirror_on_the_host, new_buffer, reloaded
@@ -184,3 +185,18 @@ def test_an_observation_of_the_wrong_size_is_refused_and_changes_nothing():
 def test_an_empty_buffer_says_how_to_fill_it():
     with pytest.raises(ValueError, match=r"empty.*load_dataset"):
         reloaded(new_buffer()).sample(1)
+
+
+@pytest.mark.parametrize("n_ended", [3, 30])
+def test_an_unannounced_reset_ends_its_episode_however_many_others_end(n_ended):
+    n_envs, jumper = 40, 35
+    buffer = StepBuffer(4 * n_envs, spaces.Box(-9, 9, (2,)), spaces.Discrete(2), "cpu", n_envs)
+    dones, zeros, infos = np.arange(n_envs) < n_ended, np.zeros(n_envs), [{}] * n_envs
+    states = np.ones((n_envs, 2), np.float32)
+    buffer.add(0 * states, states, zeros, zeros, dones, infos)
+    states[:n_ended] = states[jumper] = 5
+    buffer.add(states, states + 1, zeros, zeros, zeros, infos)
+    buffer.sync()
+    assert buffer.store.remaining(th.arange(n_envs)).tolist() == [
+        2 - (dones[env] or env == jumper) for env in range(40)
+    ]
