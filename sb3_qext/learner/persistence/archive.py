@@ -68,7 +68,7 @@ def write_model(path: PathOrFile, saved: SavedModel) -> None:
             archive.writestr(name, text)
         for name, tensors in (saved.parameters | ({_VARIABLES: saved.variables} if saved.variables else {})).items():
             # Torch writes many small pieces, and the archive is slow to take each.
-            with io.BufferedWriter(archive.open(f"{name}.pth", "w", force_zip64=True), 2**16) as part:  # type: ignore[arg-type]
+            with io.BufferedWriter(archive.open(f"{name}.pth", "w", force_zip64=True), 2**16) as part:
                 th.save(tensors, part)
 
 
