@@ -91,7 +91,7 @@ class EnvAdapter:
         self._gives_arrays = is_bare and self.env.gives_arrays  # type: ignore[attr-defined]
 
     def stepper(self, needs_dicts: bool) -> Callable[[np.ndarray], tuple[Any, np.ndarray, np.ndarray, Any]]:
-        """The env's ``step``, or if no wrapper and no mask needs a dict for each env either, one with ArrayInfos."""
+        """The env's ``step``. It gives :class:`ArrayInfos`, unless the caller, a wrapper or the masks need dicts."""
         env = self.env
         return env.step_arrays if self._gives_arrays and not needs_dicts else env.step  # type: ignore[attr-defined]
 

@@ -27,13 +27,18 @@ class Backlog:
         self._steps: np.ndarray = np.empty(0)
         #: A second ring, for as long as the infos are dicts
         self._infos: np.ndarray | None = None
+        # The newest step of each env, the names of its fields, and the flat index of each place in the ring
         self._incoming: np.ndarray = np.empty(0)
         self._names: list[str] = []
         self._places = np.arange(capacity * n_envs).reshape(capacity, n_envs)
         self._start, self._lengths = 0, np.zeros(n_envs, int)
 
     def exchange(self, row: Row, real: np.ndarray) -> Row | None:
-        """Queue the steps of ``row`` that are ``real``, and take out the oldest of each env, if each has one."""
+        """
+        Queue the steps of ``row`` that are ``real``, and take out the oldest of each env, if each has one.
+
+        With :class:`ArrayInfos`, the result holds only until the next call.
+        """
         observation, successor, actions, rewards, dones, infos, greedy = row
         timeouts = timed_out(dones, infos)
         fields = (greedy, dones, timeouts, actions, rewards, *observation.values(), *map(successor.get, observation))
@@ -54,11 +59,8 @@ class Backlog:
         # A buffer that needs dicts may be a user's, which may keep the arrays.
         oldest = self._steps[start] if self._infos is None else self._steps.take(start, axis=0)
         greedy, dones, timeouts, actions, rewards, *states = map(oldest.__getitem__, self._names)
-        n_keys = len(observation)
-        observation, successor = (
-            dict(zip(observation, states, strict=False)),
-            dict(zip(observation, states[n_keys:], strict=True)),
-        )
+        successor = dict(zip(observation, states[len(observation) :], strict=True))
+        observation = dict(zip(observation, states, strict=False))
         infos = ArrayInfos(timeouts, successor) if self._infos is None else self._infos[start].tolist()
         return observation, successor, actions, rewards, dones, infos, greedy
 

@@ -1,7 +1,9 @@
 """The loop of ``learn()``: how a run starts, and its rollouts wherever no code of the user's watches them."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -76,7 +78,7 @@ def collect_unwatched(
     action_noise: ActionNoise | None,
     learning_starts: int,
     log_interval: int | None,
-    step: Any,
+    step: Callable[[np.ndarray], tuple[Any, np.ndarray, np.ndarray, Any]],
 ) -> RolloutReturn:
     """
     SB3's ``collect_rollouts`` with no Python for each env. Its variables keep their names, which SB3's callbacks read.
@@ -122,6 +124,7 @@ def _count_episodes(model: "Learner", n_ended: int, log_interval: int | None) ->
     before = model._episode_num
     if log_interval is not None:
         due = range(before - before % log_interval + log_interval, before + n_ended + 1, log_interval)
-        for model._episode_num in due[:1] if model._loop.logs_nothing else due:  # noqa: B020
+        for number in due[:1] if model._loop.logs_nothing else due:
+            model._episode_num = number
             model.dump_logs()
     model._episode_num = before + n_ended

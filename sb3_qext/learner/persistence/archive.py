@@ -55,11 +55,10 @@ class SavedModel(NamedTuple):
 
 def write_model(path: PathOrFile, saved: SavedModel) -> None:
     """An older file at ``path`` stays until the new one is whole."""
+    entries = ",\n".join(f"{json.dumps(name)}: {_as_json(each)}" for name, each in saved.state.items())
     texts = {
         _HEADER: json.dumps(saved.header | {"format_version": FORMAT_VERSION, "saved_at": time.time()}),
-        _STATE: "{\n"
-        + ",\n".join(f"{json.dumps(name)}: {_as_json(each)}" for name, each in saved.state.items())
-        + "\n}",
+        _STATE: f"{{\n{entries}\n}}",
         _SYSTEM: _system_info(),
         "_stable_baselines3_version": stable_baselines3.__version__,
     }
@@ -107,7 +106,7 @@ def read_model(
             for name in list(parts)
             if name.endswith(".pth")
         }
-        variables = parameters.pop(_VARIABLES, None) or parameters.pop("tensors", None)  # the name in SB3 before 0.10
+        variables = parameters.pop(_VARIABLES, None)
         if version == 1:
             state = state and format_1.migrate_state(state)
         return accept(SavedModel(header, to_saved_names(state or {}), parameters, variables or {}))
