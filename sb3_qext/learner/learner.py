@@ -449,7 +449,7 @@ class Learner(OffPolicyAlgorithm):
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
-        """Where the user's code may look on, this is SB3's own method, with its local variables and its infos."""
+        # Where the user's code may look on, SB3's own method runs, with its local variables and its infos.
         loop, arguments = self._loop, (train_freq, replay_buffer, action_noise, learning_starts, log_interval)
         if not loop.is_watched:
             step = self._adapter.stepper(needs_dicts=not access.takes_arrays(replay_buffer))  # type: ignore[union-attr]
