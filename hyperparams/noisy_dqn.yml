@@ -3,6 +3,19 @@
 default:
   n_timesteps: 100_000
 
+# A quick first run, tuned for this env as the Zoo's own entries are. It is too short to need the compiler.
+CartPole-v1:
+  n_timesteps: 25_000
+  n_envs: 8
+  train_freq: 1
+  gradient_steps: 1
+  learning_rate: lin_2e-3
+  n_steps: 10
+  target_update_interval: 32
+  exploration_fraction: 0.15
+  policy_kwargs:
+    net_arch: [64, 64]
+
 # After Fortunato et al. 2018, but with independent noise, where their DQN has factorised noise.
 # The full buffer takes about 7.1 GB.
 atari:

@@ -16,7 +16,6 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import huggingface_sb3
-import requests
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -134,6 +133,8 @@ def _download_runs_without_a_normalizer() -> None:
         except EntryNotFoundError as error:
             if filename != "vec_normalize.pkl" or isinstance(error, LocalEntryNotFoundError):  # the hub is unreachable
                 raise
+            import requests  # it takes a tenth of a second, which no other command needs to spend
+
             raise requests.HTTPError(str(error)) from error
 
     huggingface_sb3.load_from_hub = load_from_hub
