@@ -286,6 +286,7 @@ class Learner(OffPolicyAlgorithm):
         """Fit the buffer and the policy to the env. Either may be new, so no stored trajectory goes on."""
         if (adapter := self._adapter) is not None:
             self._masked, self._transposed = adapter.masked, adapter.transposed
+        stacks = {} if adapter is None else adapter.stacks
         if self.replay_buffer is None:
             with self._generators.as_numpy_global():
                 self.replay_buffer = access.make_buffer(
@@ -299,11 +300,11 @@ class Learner(OffPolicyAlgorithm):
                     gamma=self.gamma,
                     n_steps=self.n_steps or 1,
                     env=self.env,
+                    stacks=stacks,
                     kwargs=self._buffer_kwargs(),
                 )
         if (buffer := self.replay_buffer) is not None:
             self._check_buffer(buffer)
-            stacks = {} if adapter is None else adapter.stacks
             mask_size = self.policy.mask_size if self._masked else 0
             access.attach_buffer(buffer, self.env, stacks, mask_size, self.replay_buffer_kwargs)
         self.policy.needs_masks = self._masked

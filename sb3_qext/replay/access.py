@@ -17,6 +17,7 @@ from sb3_qext.core.infos import ArrayInfos
 from sb3_qext.core.observations import ACTION_MASK, Arrays, subspaces, unkeyed
 from sb3_qext.replay.buffer import StepBuffer
 from sb3_qext.replay.goal_buffer import GoalRelabelingBuffer
+from sb3_qext.replay.goals import stack_options
 from sb3_qext.replay.logged import Block
 from sb3_qext.replay.memory import check_fits
 from sb3_qext.replay.sources import SAMPLING_METHODS, Needs, overridden_methods
@@ -53,13 +54,18 @@ def make_buffer(
     gamma: float,
     n_steps: int,
     env: VecEnv | None,
+    stacks: dict[str, tuple[int, int]],
     kwargs: dict[str, Any],
 ) -> ReplayBuffer | None:
     """
     A new buffer, or ``None`` for a class that allocates at once while there is no env to fill it.
 
     Ours take a seed from NumPy's global generator.
+
+    :param stacks: The depth and axis of each key that is a stack of frames
     """
+    if issubclass(buffer_class, GoalRelabelingBuffer):
+        kwargs = stack_options(stacks) | kwargs
     if issubclass(buffer_class, StepBuffer):
         kwargs = kwargs | {"gamma": gamma, "n_steps": n_steps}
     elif env is None:

@@ -46,6 +46,8 @@ class GoalRelabelingBuffer(StepBuffer):
     :param relabel_last: The share whose goal is achieved by the episode's last stored step
     :param state_dim: For flat ``[state, goal]`` observations, the length of the state
     :param goal_slice: For flat observations, the ``(start, stop)`` of the achieved goal in the state
+    :param n_stack: The number of frames that a wrapper stacks into an observation. Our agents supply it; SB3's do not.
+    :param stack_axis: The axis along which those frames lie, which our agents supply too
     :param goal_tolerance: Where the env has no ``compute_reward``, coming this near reaches a new goal and terminates
     :param goal_rewards: Under ``goal_tolerance``, the rewards for missing a new goal and for reaching it
     :param copy_info_dict: Whether to store each ``info`` for ``compute_reward``
@@ -69,6 +71,8 @@ class GoalRelabelingBuffer(StepBuffer):
         relabel_last: float | None = None,
         state_dim: int | None = None,
         goal_slice: GoalSlice = None,
+        n_stack: int = 1,
+        stack_axis: int = -1,
         goal_tolerance: float | None = None,
         goal_rewards: tuple[float, float] = (0.0, 1.0),
         copy_info_dict: bool = False,
@@ -82,7 +86,7 @@ class GoalRelabelingBuffer(StepBuffer):
         self.shares = {kind: FRACTION.check(f"relabel_{kind}", s or 0) for kind, s in zip(KINDS, given, strict=False)}
         if (total := sum(self.shares.values())) > 1 + 1e-9:
             raise ValueError(f"The relabel_* shares must add up to at most 1, but {self.shares} add up to {total:g}.")
-        self.goals = GoalLayout(observation_space, state_dim, goal_slice)
+        self.goals = GoalLayout(observation_space, state_dim, goal_slice, n_stack, stack_axis)
         self.goal_tolerance = None if goal_tolerance is None else NON_NEGATIVE.check("goal_tolerance", goal_tolerance)
         if not (isinstance(goal_rewards, list | tuple) and len(goal_rewards) == 2):
             raise ValueError(f"goal_rewards must be a pair (missed, reached), but got {goal_rewards!r}.")
@@ -137,14 +141,6 @@ class GoalRelabelingBuffer(StepBuffer):
             batch_size,
         ]
         return {kind: slice(*span) for kind, span in zip(KINDS, itertools.pairwise(edges), strict=True)}
-
-    def describe(self, stacks: dict[str, tuple[int, int]], mask_size: int) -> None:
-        if stacks:
-            raise ValueError(
-                "Goals cannot be relabeled under VecFrameStack, which stacks the goals too. "
-                "Stack only the 'observation' entry, in a wrapper of the env."
-            )
-        super().describe(stacks, mask_size)
 
     @contextlib.contextmanager
     def adding_log(self, n_rows: int) -> Iterator[None]:
@@ -309,14 +305,10 @@ class GoalRelabelingBuffer(StepBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        attributes, goals = state["attributes"], self.goals
+        attributes = state["attributes"]
         del attributes["goals"]
         attributes.pop("_rewards_are_used", None)  # the next learner says so itself
-        flat = {"state_dim": goals.state_dim, "goal_slice": goals.achieved_part}
-        return state | {
-            "goals": {} if goals.state_dim is None else flat,
-            **{name: attributes.pop(f"_{name}") for name in _SAVED},
-        }
+        return state | {"goals": self.goals.options} | {name: attributes.pop(f"_{name}") for name in _SAVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
