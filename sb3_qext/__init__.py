@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from sb3_qext import envs
-from sb3_qext.c_learning import CLearning, GoalDistanceCallback
+from sb3_qext.c_learning import CLearning, GoalDistanceCallback, RoamingActions
 from sb3_qext.compile import EagerFallbackWarning
 from sb3_qext.core.actions import BoxActions, DiscreteActions
 from sb3_qext.core.purity import pure
@@ -69,6 +69,7 @@ __all__ = [
     "Rainbow",
     "ReturnEstimate",
     "Returns",
+    "RoamingActions",
     "SeparateChoices",
     "SequenceSource",
     "SmallEncoder",

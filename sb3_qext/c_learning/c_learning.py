@@ -1,6 +1,7 @@
 """CLearning."""
 
 import copy
+import math
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,16 +14,22 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
 from sb3_qext.c_learning.distances import GoalDistanceCallback
-from sb3_qext.c_learning.losses import Classification, GoalPass, GoalSeeking, GoalSettings
-from sb3_qext.c_learning.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_qext.core.arguments import POSITIVE, Range, Rules, own_arguments
+from sb3_qext.c_learning.losses import Classification, Contrast, ContrastivePass, GoalPass, GoalSeeking, GoalSettings
+from sb3_qext.c_learning.policies import CLASSIFIER_OPTIONS, CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_qext.core.arguments import FRACTION, POSITIVE, Range, Rules, option_names, own_arguments
 from sb3_qext.core.normalization import shift_and_scale
 from sb3_qext.learner.learner import Learner
 from sb3_qext.learner.objective import MAIN_TERM, LossTerm
-from sb3_qext.learner.policy import Observation
+from sb3_qext.learner.policy import Observation, Policy
 from sb3_qext.replay.goal_buffer import KINDS, GoalRelabelingBuffer
-from sb3_qext.replay.goals import GoalLayout
+from sb3_qext.replay.goals import GoalLayout, stack_options
 from sb3_qext.replay.sources import BatchSource, Needs
+
+# The kinds of goal in a batch, by the type of critic. The rest is random.
+_SHARES = {"contrastive": {"relabel_next": 0.6, "relabel_future": 0.4}, "classifier": {"relabel_next": 0.5}}
+_FIRST_RATE, _LAST_RATE, _RATE_UPDATES = 1e-3, 2e-4, 50_000
+# The env steps in which ε comes 63% of the way from 1 to its final value
+_FADING_STEPS = 5_000
 
 
 class CLearning(Learner):
@@ -41,30 +48,38 @@ class CLearning(Learner):
         "MultiInputPolicy": MultiInputPolicy,
     }
     settings_class = GoalSettings
-    pass_class = GoalPass
+    steps_per_update = 4
+    preferred_policy_kwargs = {  # noqa: RUF012, since each model takes a copy
+        "critic_type": "contrastive",
+        "layer_norm": True,
+        "goal_offsets": True,
+        "action_rule": "sb3_qext.RoamingActions",
+    }
     followed: ClassVar[dict[str, str]] = {"critic_target": "critic"}
     rules: ClassVar[Rules] = Learner.rules | {
         "gamma": Range(0, 1, open_high=True),
         "n_steps": Range(1, 1, whole=True),
         "max_ratio": POSITIVE,
+        "exploration_final_eps": FRACTION,
     }
 
     policy: MlpPolicy
     replay_buffer: GoalRelabelingBuffer
     max_ratio: float
+    exploration_final_eps: float
 
     def __init__(
         self,
         policy: str | type[MlpPolicy],
         env: GymEnv | str | None,
-        learning_rate: float | Schedule = 3e-4,
+        learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 1_000,
+        learning_starts: int | None = None,
         batch_size: int = 256,
-        tau: float = 0.005,
-        gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 1,
-        gradient_steps: int = 1,
+        tau: float = 0.02,
+        gamma: float = 0.97,
+        train_freq: int | tuple[int, str] | None = None,
+        gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         replay_buffer_class: type[GoalRelabelingBuffer] | str | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
@@ -80,6 +95,7 @@ class CLearning(Learner):
         _init_setup_model: bool = True,
         *,
         max_ratio: float = 1_000.0,
+        exploration_final_eps: float = 0.2,
         batch_source: type[BatchSource] | str | None = None,
         compile_update: bool | str = "auto",
         mixed_precision: bool = False,
@@ -90,18 +106,23 @@ class CLearning(Learner):
         :param policy: ``"MultiInputPolicy"`` for a goal Dict, ``"MlpPolicy"`` for a flat ``[state, goal]`` vector,
             ``"auto"`` to choose between them, or a policy class
         :param env: The env to learn from: a Gymnasium env or its id, a vector env, or an SB3 ``VecEnv``
-        :param learning_rate: A number, or a function of the share of the run that remains, from 1 to 0
+        :param learning_rate: A number, or a function of the share of the run that remains, from 1 to 0. With ``None``
+            it falls with the number of updates in the model's life.
         :param buffer_size: The number of steps that the replay buffer keeps, over all envs
-        :param learning_starts: The number of env steps with random actions before the first update
+        :param learning_starts: The number of env steps with random actions before the first update. With ``None``, a
+            run starts with as many as the buffer lacks of 1,000.
         :param batch_size: The number of samples in each update
         :param tau: How far the target network moves towards the online one each time; 1 copies it
         :param gamma: The discount factor, below 1. A future state is about 1 / (1 - gamma) steps ahead.
-        :param train_freq: How often to train, in steps of all envs together, or as a pair such as ``(1, "episode")``
-        :param gradient_steps: The number of updates each time; -1 makes one for each env step that was collected
+        :param train_freq: How often to train, in steps of all envs together, or as a pair such as ``(1, "episode")``.
+            ``None`` is 4.
+        :param gradient_steps: The number of updates each time; -1 makes one for each env step that was collected.
+            ``None`` is 1. If ``train_freq`` is ``None`` too, there is an update for every 4 env steps, however many
+            envs there are.
         :param action_noise: One of SB3's ``ActionNoise`` objects, added to actions scaled to [-1, 1]
         :param replay_buffer_class: :class:`GoalRelabelingBuffer`, which is the default, a subclass, or its dotted path
-        :param replay_buffer_kwargs: The arguments of :class:`GoalRelabelingBuffer`. ``relabel_next`` (0.5) bootstraps,
-            ``relabel_future`` (0) is Monte Carlo, both together mix the two losses, and the rest of a batch is random.
+        :param replay_buffer_kwargs: The arguments of :class:`GoalRelabelingBuffer`. ``relabel_next`` bootstraps,
+            ``relabel_future`` is Monte Carlo, both together mix the two losses, and the rest of a batch is random.
         :param optimize_memory_usage: Whether to compress stored images, losslessly
         :param n_steps: Must be 1
         :param target_update_interval: The number of updates between moves of the target critics
@@ -113,6 +134,8 @@ class CLearning(Learner):
         :param device: ``"cpu"``, ``"cuda"`` or another torch device; ``"auto"`` takes CUDA if it is there
         :param _init_setup_model: Whether to build the networks now. Only ``load()`` turns it off.
         :param max_ratio: The clip on the bootstrapped ratio. A clip that binds lowers every earlier state's ratio.
+        :param exploration_final_eps: The value to which ε, the share of random actions, falls from 1. With 0 only the
+            actor's own noise explores.
         :param batch_source: A subclass of :class:`BatchSource` that makes the batches, or its dotted path
         :param compile_update: ``"auto"`` compiles the update if the run is long enough to repay it. ``True`` and
             ``False`` decide for it, and ``"cuda_graph"`` also replays it as a CUDA graph.
@@ -123,7 +146,7 @@ class CLearning(Learner):
 
     def density_ratio(self, observation: Observation, action: np.ndarray) -> np.ndarray:
         """
-        ``p(goal is a future state | state, action) / p(goal)``, by the critic that gives the smaller ratio.
+        ``p(goal is a future state | state, action) / p(goal)``, if the actor heads for the goal after that action.
 
         :param observation: One observation or a batch, as ``predict`` takes it
         :param action: In the env's units, one for each observation
@@ -137,26 +160,42 @@ class CLearning(Learner):
         super()._validate()
         if not issubclass(self.replay_buffer_class or object, GoalRelabelingBuffer):
             raise ValueError(f"CLearning needs a GoalRelabelingBuffer, but got {self.replay_buffer_class}.")
-        GoalLayout(self.observation_space, **self._layout_kwargs())
 
-    def _layout_kwargs(self) -> dict[str, Any]:
-        return {name: self.replay_buffer_kwargs.get(name) for name in ("state_dim", "goal_slice")}
+    def _preferred_policy_kwargs(self) -> dict[str, Any]:
+        preferred = super()._preferred_policy_kwargs()
+        if any(self.policy_kwargs.get(name) for name in CLASSIFIER_OPTIONS):
+            preferred.pop("critic_type", None)
+        return preferred
+
+    def _make_policy(self) -> Policy:
+        stack = {} if self._adapter is None else stack_options(self._adapter.stacks)
+        given = {name: value for name, value in self.replay_buffer_kwargs.items() if name in option_names(GoalLayout)}
+        if layout := (self.policy_kwargs.get("goal_layout") or {}) | stack | given:
+            self.policy_kwargs["goal_layout"] = layout
+        return super()._make_policy()
+
+    @property
+    def _is_contrastive(self) -> bool:
+        return self.policy.critic_type == "contrastive"
+
+    @property
+    def pass_class(self) -> type[GoalPass]:  # type: ignore[override]
+        """What the terms of an update share."""
+        return ContrastivePass if self._is_contrastive else GoalPass
 
     def _buffer_kwargs(self) -> dict[str, Any]:
-        kwargs = super()._buffer_kwargs()
-        return (
-            kwargs
-            if any(kwargs.get(f"relabel_{kind}") is not None for kind in KINDS)
-            else kwargs | {"relabel_next": 0.5}
-        )
+        kwargs = self.policy.goals.options | super()._buffer_kwargs()
+        has_shares = any(kwargs.get(f"relabel_{kind}") is not None for kind in KINDS)
+        return kwargs if has_shares else kwargs | _SHARES[self.policy.critic_type]
 
     def _check_buffer(self, buffer: ReplayBuffer) -> None:
         super()._check_buffer(buffer)
         assert isinstance(buffer, GoalRelabelingBuffer)
-        if buffer.shares["original"] or buffer.shares["last"]:
-            raise ValueError("relabel_original and relabel_last have no part in CLearning's loss, and must be 0.")
+        if buffer.shares["last"]:
+            raise ValueError("relabel_last has no part in CLearning's loss, and must be 0.")
         counts = {kind: span.stop - span.start for kind, span in buffer.rows(self.batch_size).items()}
-        if not (counts["random"] and counts["next"] + counts["future"]):
+        has_random = counts["random"] + counts["next"] > 1 if self._is_contrastive else counts["random"]
+        if not (has_random and counts["next"] + counts["future"]):
             raise ValueError(
                 f"CLearning needs random goals and next or future ones in each batch, but batch_size={self.batch_size} "
                 f"with these relabel_* shares gives {counts}."
@@ -164,8 +203,11 @@ class CLearning(Learner):
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        goals = self.policy.goals
         # One for the model's life, since a later learn() may go on with an episode.
-        self._distances = GoalDistanceCallback(**self._layout_kwargs(), window=self._stats_window_size)
+        self._distances = GoalDistanceCallback(
+            goals.state_dim, goals.options.get("goal_slice"), window=self._stats_window_size
+        )
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_distances"]
@@ -185,11 +227,18 @@ class CLearning(Learner):
 
     def _follow_schedules(self) -> None:
         super()._follow_schedules()
+        if final := self.exploration_final_eps:
+            self.exploration_rate = final + (1 - final) * math.exp(-self._clock.env_steps / _FADING_STEPS)
+        else:
+            self.exploration_rate = 0.0
         if (statistics := self.normalization) is not None:
             self.policy.scaler.set_outer(shift_and_scale(statistics))
 
+    def _automatic_learning_rate(self) -> float:
+        return _LAST_RATE + (_FIRST_RATE - _LAST_RATE) * math.exp(-self._n_updates / _RATE_UPDATES)
+
     def _loss_terms(self) -> dict[str, LossTerm]:
-        return {MAIN_TERM: Classification(), "actor_loss": GoalSeeking()}
+        return {MAIN_TERM: Contrast() if self._is_contrastive else Classification(), "actor_loss": GoalSeeking()}
 
     def _after_update(self) -> None:
         self._follow("critic_target", self._n_updates, self.target_update_interval, self.tau)

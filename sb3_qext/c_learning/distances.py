@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_qext.core.arguments import COUNT
 from sb3_qext.core.observations import Arrays, keyed
-from sb3_qext.replay.goals import GoalLayout, GoalSlice, reported_success
+from sb3_qext.replay.goals import GoalLayout, GoalSlice, reported_success, stack_options
 from sb3_qext.vec_env import EnvAdapter
 
 
@@ -46,9 +46,10 @@ class GoalDistanceCallback(BaseCallback):
         self._running: list[list[float]] = []
 
     def _on_training_start(self) -> None:
-        self._goals = GoalLayout(self.training_env.observation_space, self.state_dim, self.goal_slice)
         self._normalize = self.model.get_vec_normalize_env()
         self._adapter = EnvAdapter(self.training_env)
+        stack = stack_options(self._adapter.stacks)
+        self._goals = GoalLayout(self.training_env.observation_space, self.state_dim, self.goal_slice, **stack)
         self._watching = contextlib.ExitStack()
         self._watching.enter_context(self._adapter.watching())
         first = self._distances(self.model._last_obs).tolist()

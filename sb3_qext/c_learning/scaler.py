@@ -37,4 +37,5 @@ class GoalScaler(InputScaler):
         if goals.achieved_key in by_key and goals.desired_key in by_key:
             for name in ("mean", "variance"):
                 moment = {key: moments.get_buffer(name) for key, moments in by_key.items()}
-                moment[goals.desired_key].copy_(goals.with_goal(moment, goals.achieved(moment))[goals.desired_key])
+                tied = goals.with_goal(moment, goals.achieved(moment), keep_blanks=False)
+                moment[goals.desired_key].copy_(tied[goals.desired_key])

@@ -1,5 +1,6 @@
 """How a policy chooses among actions: the value that ranks them, and the way of exploring."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -138,6 +139,11 @@ class _Holds:
             self.actions = np.zeros((n_envs, *drawn.shape[1:]), drawn.dtype)
         part = ... if n_choices == 1 else choice
         self.actions[envs, part], self.steps_left[envs, choice] = drawn[:, part], lengths
+
+
+def jittered(points: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+    """Actions in [-1, 1], with Gaussian noise of variance ``ε / 2``."""
+    return (points + math.sqrt(epsilon / 2) * rng.standard_normal(points.shape, np.float32)).clip(-1, 1)
 
 
 def legal_actions(observations: Mapping[str, Any], actions: Actions) -> Any:

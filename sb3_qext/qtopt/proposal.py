@@ -1,6 +1,5 @@
 """A learned start for the search (amortised Q-learning; Van de Wiele et al. 2020, https://arxiv.org/abs/2001.08116)."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import nn
 from sb3_qext.core.actions import Actions, BoxActions
 from sb3_qext.core.draws import Draws
 from sb3_qext.core.observations import Arrays
-from sb3_qext.learner.action_rule import ActionRule
+from sb3_qext.learner.action_rule import ActionRule, jittered
 from sb3_qext.learner.objective import LossTerm
 from sb3_qext.nn.layers import MLP
 
@@ -64,8 +63,7 @@ class JitteredActions(ActionRule):
     ) -> np.ndarray:
         if not isinstance(actions, BoxActions):
             raise ValueError("JitteredActions adds noise to amounts, and this agent's actions are choices.")
-        chosen = best(observations)
-        return (chosen + math.sqrt(epsilon / 2) * rng.standard_normal(chosen.shape, np.float32)).clip(-1, 1)
+        return jittered(best(observations), epsilon, rng)
 
 
 class Ascent(LossTerm):

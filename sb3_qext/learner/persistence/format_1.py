@@ -66,6 +66,8 @@ def migrate_state(old: dict[str, Any]) -> dict[str, Any]:
         "q_net_lagged": state.pop("_last_snapshot", 0),
         "critic_target": n_updates - n_updates % state["target_update_interval"],
     }
+    if "max_ratio" in state:  # a CLearning, which only its actor's noise made explore
+        state["exploration_final_eps"] = 0
     state["preferred_policy_kwargs"] = {}
     state["policy_kwargs"] = migrate_policy_kwargs(state["policy_kwargs"])
     return state
