@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch as th
 from torch.nn.functional import pad, softplus
@@ -60,14 +61,14 @@ class GoalPass(TrainingPass):
     policy: MlpPolicy
     settings: GoalSettings
 
-    @cached_property
-    def observations(self) -> Observations:
-        """The states and their goals, scaled."""
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         scaler = self.policy.scaler
         with th.no_grad():
             scaler.update(self.batch.observations)
             scaler.tie_goals(self.policy.goals)
-            return scaler(self.batch.observations)
+        #: The states and their goals, scaled
+        self.observations: Observations = scaler(self.batch.observations)
 
     @cached_property
     def rows(self) -> dict[str, slice]:

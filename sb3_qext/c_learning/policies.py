@@ -40,8 +40,8 @@ class MlpPolicy(Policy):
     :param min_log_std: The lowest log deviation of the actor's Gaussian, which keeps it exploring
     :param actions_class: A subclass of :class:`BoxActions`, which encodes the env's actions
     :param loss_terms: By name, subclasses of :class:`LossTerm` to add
-    :param critic_type: ``"contrastive"`` learns from all pairs of a state and a goal in a batch. ``"classifier"`` is the
-        paper's twin networks, which see one goal in each row. Any of the four options that shape those chooses them.
+    :param critic_type: ``"contrastive"`` learns from all pairs of a state and a goal in a batch. ``"classifier"`` is
+        the paper's twin networks, which see one goal in each row. Giving any option that shapes those chooses them.
     :param layer_norm: Whether LayerNorm comes before the activation of each hidden layer
     :param goal_offsets: Whether the networks also get the desired goal minus the achieved one, if goals are vectors
     :param action_rule: A subclass of :class:`ActionRule`, which explores

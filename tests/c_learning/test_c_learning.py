@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_qext import CLearning
 from sb3_qext.c_learning.losses import classifier_loss
+from sb3_qext.replay.goal_buffer import KINDS
 from tests.c_learning.goals import Point, Ring, Scripted
 from tests.dqn.tables import assert_near, build, decaying, draws, objective_of, source_of
 
@@ -17,8 +18,12 @@ PATH = [[0.01, 0.04], [0.03, 0.0], [0.05, 0.08], [0.02, 0.02]]
 FLAT = {"state_dim": 3, "goal_slice": (1, 3)}
 
 
-def on_ring(ring, length, shares, **options):
-    options = {"gamma": 0.5, "policy_kwargs": {"net_arch": {"pi": [], "qf": [32]}}, "buffer_size": length} | options
+either_critic = pytest.mark.parametrize("critic_type", ["contrastive", "classifier"])
+
+
+def on_ring(ring, length, shares, critic_type="classifier", **options):
+    network = {"net_arch": {"pi": [], "qf": [32]}, "critic_type": critic_type}
+    options = {"gamma": 0.5, "policy_kwargs": network, "buffer_size": length} | options
     model = build(CLearning, ring, replay_buffer_kwargs={"state_dim": ring.size} | shares, **options)
     model.load_dataset([ring.walk(length)])
     return model
@@ -32,7 +37,8 @@ def next_batch(model):
 def test_the_classifier_loss_by_hand():
     rows = {"next": slice(0, 1), "future": slice(1, 2), "random": slice(2, 4)}
     logits = th.tensor([1, 3, 1 / 3, 1]).log()  # the probabilities 1/2, 3/4, 1/4 and 1/2
-    loss = classifier_loss(logits, rows, th.tensor([2.0, 0]), th.tensor(0.8)).mean()
+    came, chance = classifier_loss(logits[:2], logits[2:], rows, th.tensor([2.0, 0]), th.tensor(0.8))
+    loss = came.mean() + chance.mean()
     randoms = (math.log(4 / 3) + 0.5 * 0.8 * 2 * math.log(4) + math.log(2)) / 2
     assert_near(loss, 0.5 * 0.2 * math.log(2) + 0.5 * math.log(4 / 3) + randoms)
 
@@ -50,12 +56,7 @@ def test_nothing_is_bootstrapped_after_a_crash():
 def test_losses_and_gradients_equal_a_slow_loop(n_next, n_future, max_ratio):
     shares = {"relabel_next": n_next / 10, "relabel_future": n_future / 10}
     model = on_ring(Ring(3, 0.5), 30, shares, batch_size=10, gamma=0.8, max_ratio=max_ratio)
-    policy, batch = model.policy, next_batch(model)
-    for parameter in policy.critic_target.parameters():
-        parameter.add_(0.1 * draws(len(parameter)).normal(*parameter.shape))
-    with th.no_grad():  # with no spread, the actor's samples are its mean
-        policy.actor.min_log_std = -20
-        policy.actor.layers[-1].bias[1] = -99
+    policy, batch = without_spread(model.policy), next_batch(model)
     losses = objective_of(model, batch._replace(rewards=None, discounts=None))
 
     share, critic_loss, actor_loss, n_random = n_next / (n_next + n_future), 0, 0, 10 - n_next - n_future
@@ -69,11 +70,68 @@ def test_losses_and_gradients_equal_a_slow_loop(n_next, n_future, max_ratio):
                 critic_loss -= (1 - share) * p.log() / n_future
             else:
                 critic_loss -= ((1 - p).log() + share * 0.8 * w * p.log()) / n_random
-        actor_loss -= policy.critic(now, policy.actor(now, None)).min() / 10
+        actor_loss += slow_actor_loss(policy, now) / 10
+    assert (losses.metrics["clipped_share"] > 0) == (max_ratio < 1 and n_next > 0)
+    assert_same_losses(policy, losses, critic_loss, actor_loss)
+
+
+@pytest.mark.parametrize("counts", [(0, 6, 4), (0, 3, 2), (0, 0, 4), (2, 5, 3), (0, 10, 0)])
+@pytest.mark.parametrize("max_ratio", [1e3, 0.01])
+def test_the_contrastive_losses_and_gradients_equal_a_loop_over_pairs(counts, max_ratio):
+    n_original, n_next, n_future = counts
+    shares = {f"relabel_{kind}": count / 10 for kind, count in zip(KINDS, counts, strict=False)}
+    model = on_ring(Ring(5, 0.5), 30, shares, "contrastive", batch_size=10, gamma=0.8, max_ratio=max_ratio)
+    policy, batch = without_spread(model.policy), next_batch(model)
+    batch = batch._replace(terminated=th.arange(10) == 4, rewards=None, discounts=None)
+    losses = objective_of(model, batch)
+
+    def towards(observations, row, goal_row):
+        return policy.scaler({"": th.cat([observations[""][[row], :5], batch.observations[""][[goal_row], 5:]], 1)})
+
+    def logit(critic, observations, action, goal_row):
+        achieved, goal = (critic.embed(each)[0] for each in (observations[""][:, :5], goals[[goal_row]]))
+        future = critic.forecast(observations, action, achieved)
+        return (future.height + goal.height - (th.dist(future.point, goal.point) ** 2 + 1e-3).sqrt())[0]
+
+    goals = policy.scaler(batch.observations)[""][:, 5:]
+    kinds = ["original"] * n_original + ["next"] * n_next + ["future"] * n_future + ["random"] * (10 - sum(counts))
+    columns = [row for row in range(10) if kinds[row] in ("next", "random")]
+    share, critic_loss, actor_loss = n_next / (n_next + n_future), 0, 0
+    for row, kind in enumerate(kinds):
+        lender = row if kind == "original" else columns[(row - n_original + 1) % len(columns)]
+        assert lender != row or kind in ("original", "random")
+        now, then = (towards(each, row, lender) for each in (batch.observations, batch.next_observations))
+        if kind in ("next", "future"):
+            weight = share * 0.2 / n_next if kind == "next" else (1 - share) / n_future
+            critic_loss -= weight * logit(policy.critic, now, batch.actions[[row]], row).sigmoid().log()
+        for other in (others := [column for column in columns if column != row]):
+            w = min(logit(policy.critic_target, then, policy.actor(then, None), other).exp().item(), max_ratio)
+            p = logit(policy.critic, now, batch.actions[[row]], other).sigmoid()
+            critic_loss -= ((1 - p).log() + share * 0.8 * w * (row != 4) * p.log()) / len(others) / 10
+        actor_loss += (
+            slow_actor_loss(policy, towards(batch.observations, row, row if kind == "future" else lender)) / 10
+        )
+    assert_same_losses(policy, losses, critic_loss, actor_loss)
+
+
+def without_spread(policy):
+    """The actor's samples are then its mean. The target critic is made to differ from the critic."""
+    for parameter in policy.critic_target.parameters():
+        parameter.add_(0.1 * draws(len(parameter)).normal(*parameter.shape))
+    with th.no_grad():
+        policy.actor.min_log_std = -20
+        policy.actor.layers[-1].bias[1] = -99
+    return policy
+
+
+def slow_actor_loss(policy, observation):
+    action = policy.actor(observation, None)
+    return 1e-3 * action.atanh().square().sum() - policy.critic(observation, action).min()
+
+
+def assert_same_losses(policy, losses, critic_loss, actor_loss):
     assert_near(losses.per_sample.mean(), critic_loss)
     assert_near(losses.extra["actor_loss"], actor_loss)
-    assert (losses.metrics["clipped_share"] > 0) == (max_ratio < 1 and n_next > 0)
-
     (losses.per_sample.mean() + losses.extra["actor_loss"]).backward()
     for network, own_loss in [(policy.critic, critic_loss), (policy.actor, actor_loss)]:
         parameters = list(network.parameters())
@@ -82,24 +140,28 @@ def test_losses_and_gradients_equal_a_slow_loop(n_next, n_future, max_ratio):
 
 
 @pytest.mark.parametrize("shares", [{"relabel_next": 0.5}, {"relabel_next": 0.3, "relabel_future": 0.2}])
-def test_the_learned_ratio_is_within_a_tenth_of_the_exact_one(shares):
-    ring = Ring(4, 0.5)
-    model = on_ring(ring, 20_000, shares, gamma=0.7, batch_size=1_024, tau=0.1, learning_rate=decaying(0.01))
+@pytest.mark.parametrize(("critic_type", "batch_size"), [("contrastive", 512), ("classifier", 1_024)])
+def test_the_learned_ratio_is_within_a_tenth_of_the_exact_one(shares, critic_type, batch_size):
+    ring, options = Ring(4, 0.5), {"gamma": 0.7, "batch_size": batch_size, "tau": 0.1, "learning_rate": decaying(0.01)}
+    model = on_ring(ring, 20_000, shares, critic_type, **options)
     assert_near(ring.learned_ratios(model.learn_offline(1_000)), ring.exact_ratios(0.7), rtol=0.1)
 
 
-def test_the_default_clip_lets_ratios_exceed_the_horizon():
+@either_critic
+def test_the_default_clip_lets_ratios_exceed_the_horizon(critic_type):
     ring = Ring(12, 1)
-    model = on_ring(ring, 240, {}, tau=0.1, learning_rate=decaying(0.02)).learn_offline(700)
+    model = on_ring(ring, 240, {}, critic_type, batch_size=256, tau=0.1, learning_rate=decaying(0.02)).learn_offline(
+        700
+    )
     learned = ring.learned_ratios(model)
     assert_near([np.roll(learned, -ahead, axis=1).diagonal().mean() for ahead in (1, 2, 3)], [6, 3, 1.5], rtol=0.15)
 
 
-def test_the_actor_reaches_small_offset_goals_without_reward():
+@either_critic
+def test_the_actor_reaches_small_offset_goals_without_reward(critic_type):
     options = {"gamma": 0.8, "tau": 0.05, "batch_size": 128, "learning_starts": 2_000, "learning_rate": decaying(0.01)}
-    model = build(
-        CLearning, Point(), policy_kwargs={"net_arch": [32, 32]}, replay_buffer_kwargs={"state_dim": 2}, **options
-    )
+    network = {"net_arch": [32, 32], "critic_type": critic_type}
+    model = build(CLearning, Point(), policy_kwargs=network, replay_buffer_kwargs={"state_dim": 2}, **options)
     model.learn(2_000).learn_offline(600)
     distances = []
 
@@ -158,7 +220,7 @@ def test_critics_take_separate_layers_and_initialisers():
     options = {"net_arch": [4], "state_arch": [5], "action_arch": [6], "output_init": "torch.nn.init.zeros_"}
     model = on_ring(Ring(3, 1), 9, {}, policy_kwargs=options | {"hidden_init": th.nn.init.ones_})
     weights = [p for p in model.policy.critic_target.twins[1].parameters() if p.dim() == 2]
-    assert [(*w.shape, w.mean().item()) for w in weights] == [(5, 6, 1), (6, 1, 1), (4, 11, 1), (1, 4, 0)]
+    assert [(*w.shape, w.mean().item()) for w in weights] == [(5, 9, 1), (6, 1, 1), (4, 11, 1), (1, 4, 0)]
     assert_near(Ring(3, 1).learned_ratios(model), 1)
 
 
@@ -170,7 +232,8 @@ def test_an_env_without_goals_is_shown_both_layouts():
 @pytest.mark.parametrize(
     ("shares", "options", "message"),
     [
-        ({"relabel_original": 0.1, "relabel_next": 0.4}, {}, "no part"),
+        ({}, {"policy_kwargs": {"critic_type": "contrastive", "state_arch": [4]}}, "state_arch belongs to"),
+        ({"relabel_future": 1}, {"critic_type": "contrastive"}, "needs random goals"),
         ({"relabel_last": 0.1, "relabel_next": 0.4}, {}, "no part"),
         ({"relabel_next": 1}, {}, "needs random goals"),
         ({"relabel_next": 0}, {}, "next or future"),

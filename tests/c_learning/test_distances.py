@@ -17,7 +17,7 @@ def logged(model, prefix="goal"):
 
 def agent(cls, env, policy="MultiInputPolicy", **options):
     options |= {"buffer_size": 100, "policy_kwargs": {"net_arch": [2]}}
-    return SAC(policy, env, device="cpu", **options) if cls is SAC else build(cls, env, policy, **options)
+    return SAC(policy, env, device="cpu", **options) if cls is SAC else build(cls, env, policy, train_freq=1, **options)
 
 
 @pytest.mark.parametrize("cls", [CLearning, SAC])

@@ -106,7 +106,7 @@ def test_counts_may_be_written_as_floats(agent):
         (QTOpt, {"action_noise": "normal"}, "action_noise must be"),
         (QTOpt, {"action_noise": NormalActionNoise(np.zeros(4), np.ones(4))}, "action_noise gives 4 .* has 2"),
         (CLearning, {"replay_buffer_kwargs": {"state_dims": 2}}, "Did you mean 'state_dim'"),
-        (CLearning, {"learning_rate": None}, "needs a number or a schedule"),
+        (CLearning, {"exploration_final_eps": 2}, "exploration_final_eps"),
         (PCL, {"n_steps": None}, "n_steps must be"),
         (C51, {"policy_kwargs": {"normalize_values": True}}, "is for scalar heads"),
         (CLearning, {"gamma": 1}, "gamma must be"),

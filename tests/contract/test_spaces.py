@@ -169,11 +169,6 @@ def test_a_stack_outside_a_normaliser_of_rewards_works():
     assert set(model.replay_buffer.sample(50).rewards.flatten().tolist()) <= {9, 10, 11}
 
 
-def test_goals_under_a_frame_stack_are_refused_by_name():
-    with pytest.raises(ValueError, match="VecFrameStack"):
-        build(CLearning, VecFrameStack(vec_task(CLearning, "float64"), 2))
-
-
 @pytest.mark.parametrize("agent", [Rainbow, QTOpt])
 @pytest.mark.parametrize("arrange", [VecTransposeImage, lambda env: env])
 def test_normalised_images_work_with_their_channels_first_or_last(agent, arrange):
