@@ -88,6 +88,8 @@ class ContrastiveCritic(Reader):
         )
         self.goal_encoder = GoalEncoder(policy)
         self.goal_layers = layers([self.goal_encoder.n_features, *_GOAL_WIDTHS])
+        # It cancels in every distance, so Adam would move it by rounding errors alone.
+        self.goal_layers[-1].bias.requires_grad_(False)
         self.layers = layers([self.n_features + policy.actions.n, *net_arch])
 
     def forward(self, observations: Observations, actions: th.Tensor) -> th.Tensor:
