@@ -33,15 +33,22 @@ def describe(rates: list[float], unit: str) -> str:
     return f"{median:,.{int(median < 100)}f}{spread}"
 
 
-def report(row: Row, n_rounds: int) -> str:
-    """One line of the table."""
-    (_, ours), *others = race(row, n_rounds).items()
+def cells(row: Row, rates_by_label: dict[str, list[float]]) -> str:
+    """The start of a line of the table: the work, our speed, and that of the others."""
+    (_, ours), *others = rates_by_label.items()
     rate = statistics.median(ours)
     peers = [
         f"{label} {describe(rates, row.unit)} (**{rate / statistics.median(rates):.2f}x**)" for label, rates in others
     ]
+    return f"| {row.name} | {describe(ours, row.unit)} {row.unit} | {'; '.join(peers)} |"
+
+
+def report(row: Row, n_rounds: int) -> str:
+    """One line of the table."""
+    rates = race(row, n_rounds)
+    rate = statistics.median(next(iter(rates.values())))
     share = "" if row.flops is None else f"{measure(row.flops) * rate / _peak(row.threads):.0%}"
-    return f"| {row.name} | {describe(ours, row.unit)} {row.unit} | {'; '.join(peers)} | {share} |"
+    return f"{cells(row, rates)} {share} |"
 
 
 @functools.cache

@@ -48,7 +48,7 @@ def build(agent: str, env_name: str, settings: dict[str, Any], n_envs: int = 1, 
         env = make_vector_env(env_name.removeprefix("vector:"), n_envs, adapted=not is_ours)
     else:
         env = gym.make(env_name) if n_envs == 1 and env_name in _GIVEN_BARE else make_env(env_name, n_envs)
-    extra = {"compile_update": True} if is_ours else {}
+    extra = {"compile_update": "cuda_graph" if th.cuda.is_available() else True} if is_ours else {}
     model = pkgutil.resolve_name(agent)(
         policy_for(env), env, seed=0, **textbook(agent.removeprefix("sb3_qext."), **extra | settings)
     )

@@ -34,32 +34,49 @@ class Row(NamedTuple):
 def race(row: Row, n_rounds: int) -> dict[str, list[float]]:
     """The units per second of each contender in each round."""
     with contextlib.ExitStack() as stack:
-        workers = {label: stack.enter_context(Worker(each, row.threads)) for label, each in row.contenders.items()}
-        rates: dict[str, list[float]] = {label: [] for label in workers}
-        for _ in range(n_rounds):
-            for label, worker in workers.items():
-                units, seconds = worker.run()
-                rates[label].append(units / seconds)
+        workers = {
+            label: stack.enter_context(Worker(each, row.threads)).wait() for label, each in row.contenders.items()
+        }
+        return take_turns(workers, n_rounds)
+
+
+def take_turns(workers: dict[str, "Worker"], n_rounds: int) -> dict[str, list[float]]:
+    """The same, of workers that are ready."""
+    rates: dict[str, list[float]] = {label: [] for label in workers}
+    for _ in range(n_rounds):
+        for label, worker in workers.items():
+            units, seconds = worker.run()
+            rates[label].append(units / seconds)
     return rates
 
 
 def measure(function: Callable[[], float], threads: int = 1) -> float:
     """The result of a function, computed in a worker."""
     with Worker(lambda: function, threads) as worker:
-        return worker.run()[0]
+        return worker.wait().run()[0]
 
 
 class Worker:
-    """A process that has set a contender up, and sleeps between its rounds."""
+    """
+    A process that sets a contender up, and sleeps between its rounds.
 
-    def __init__(self, contender: Contender, threads: int) -> None:
+    :param first_core: Where its cores begin, among those that may be used
+    """
+
+    def __init__(self, contender: Contender, threads: int, first_core: int = 0) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["sb3_qext", "torch._dynamo"])
         self._pipe, other_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(other_end, cloudpickle.dumps(contender), threads))
+        allowed = sorted(os.sched_getaffinity(0))
+        cores = [allowed[(first_core + number) % len(allowed)] for number in range(threads)]
+        self._process = context.Process(target=_serve, args=(other_end, cloudpickle.dumps(contender), cores))
         self._process.start()
         other_end.close()
+
+    def wait(self) -> "Worker":
+        """Return once the contender is set up."""
         self._receive()
+        return self
 
     def run(self) -> tuple[float, float]:
         """The units and the seconds of one round."""
@@ -79,14 +96,14 @@ class Worker:
         self._process.join()
 
 
-def _serve(pipe: Connection, contender: bytes, threads: int) -> None:
+def _serve(pipe: Connection, contender: bytes, cores: list[int]) -> None:
     import torch as th
 
     from sb3_qext import EagerFallbackWarning
 
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # JAX has no setting for its threads
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-    th.set_num_threads(threads)
+    os.sched_setaffinity(0, cores)  # JAX has no setting for its threads
+    os.environ["OMP_NUM_THREADS"] = str(len(cores))
+    th.set_num_threads(len(cores))
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", EagerFallbackWarning)
     try:
@@ -96,6 +113,8 @@ def _serve(pipe: Connection, contender: bytes, threads: int) -> None:
             pipe.recv()
             start = time.perf_counter()
             units = one_round()
+            if th.cuda.is_initialized():
+                th.cuda.synchronize()
             pipe.send((units, time.perf_counter() - start))
     except EOFError:
         pass

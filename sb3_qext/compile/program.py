@@ -7,6 +7,7 @@ import torch as th
 
 from sb3_qext.compile import cache, rounding
 from sb3_qext.compile.builder import Builder, can_build_aside
+from sb3_qext.compile.cuda_graph import CudaGraph, Transfers
 from sb3_qext.compile.rewrites import rewritten
 from sb3_qext.compile.tracing import Code, trace
 
@@ -20,15 +21,15 @@ class Program:
     Nothing that the function can see changes. Call :meth:`try_out`, then the function itself with the same arguments,
     and pass its results to :meth:`checked_against`.
 
-    :param as_cuda_graph: Whether to replay the kernels as one CUDA graph, if they run on such a device
+    :param transfers: Those of a CUDA graph, if the kernels are to be replayed as one where they run on such a device
     """
 
-    def __init__(self, function: _Function, arguments: Sequence[th.Tensor], as_cuda_graph: bool) -> None:
+    def __init__(self, function: _Function, arguments: Sequence[th.Tensor], transfers: Transfers | None) -> None:
         self._trace = trace(function, arguments)
         self._n_arguments = len(arguments)
         self._inputs = [*arguments, *self._trace.captured]
         self._gpus = list({tensor.device for tensor in self._inputs if tensor.is_cuda})
-        self._as_cuda_graph = as_cuda_graph and bool(self._gpus)
+        self._transfers = transfers if self._gpus else None
         self._graph = rewritten(self._trace.graph)
         self._folder = cache.folder_for(self._graph, self._inputs)
         self._builder: Builder | None = None
@@ -58,7 +59,7 @@ class Program:
         self._code = cache.code_for(self._graph, self._inputs)
         self._before = self._copied(self._inputs)
         self._trial = self._outcome(self._code)
-        if self._as_cuda_graph:  # only now, since kernels cannot load while they are being captured
+        if self._transfers:  # only now, since kernels cannot load while they are being captured
             self._trial = self._outcome(lambda inputs: self._bound(inputs)(*inputs[: self._n_arguments]))
 
     def checked_against(self, results: Sequence[th.Tensor]) -> _Function:
@@ -83,8 +84,9 @@ class Program:
     def _bound(self, inputs: list[th.Tensor]) -> _Function:
         """The code as a function of the arguments alone. The rest of its inputs are those among ``inputs``."""
         code, arguments, captured = self._code, inputs[: self._n_arguments], inputs[self._n_arguments :]
-        if self._as_cuda_graph:
-            return CudaGraph(code, arguments, captured)
+        if self._transfers:
+            outputs = self._trial[: len(self._trial) - len(self._trace.written)]
+            return CudaGraph(code, arguments, captured, outputs, self._transfers)
         return lambda *arguments: code([*arguments, *captured])
 
     def _outcome(self, code: Code) -> list[th.Tensor]:
@@ -105,30 +107,3 @@ class Program:
             else tensor
             for tensor in inputs
         ]
-
-
-class CudaGraph:
-    """
-    Replays the kernels of ``code``. Each call overwrites the outputs of the one before. Making one executes nothing.
-
-    :param arguments: Examples of what calls will pass
-    :param captured: The rest of the code's inputs
-    """
-
-    def __init__(self, code: Code, arguments: list[th.Tensor], captured: list[th.Tensor]) -> None:
-        device, *others = {tensor.device for tensor in [*arguments, *captured]}
-        if others:  # a replay would go on using the values that they had at the capture
-            raise RuntimeError("a CUDA graph needs all its tensors on one GPU")
-        self._arguments = [argument.clone() for argument in arguments]
-        self._code, self._captured = code, captured  # the graph holds only their addresses
-        # Torch's default stream for captures stays on the device where it was first used.
-        with th.cuda.device(device):
-            self._graph = th.cuda.CUDAGraph()
-            with th.cuda.graph(self._graph, stream=th.cuda.Stream(device)):
-                self._outputs = code([*self._arguments, *captured])
-
-    def __call__(self, *arguments: th.Tensor) -> Sequence[th.Tensor]:
-        for fixed, argument in zip(self._arguments, arguments, strict=True):
-            fixed.copy_(argument, non_blocking=True)
-        self._graph.replay()
-        return self._outputs

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 import torch as th
 
+from sb3_qext.compile.cuda_graph import Transfers
 from sb3_qext.core.draws import Draws
 from sb3_qext.core.signals import StopSignals
 
@@ -58,12 +59,18 @@ class Runner:
 
     :param function: It must not read a tensor's value on the host. Compiling freezes all else that it reads, and drops
         its effects on Python objects, except that it may set the ``grad`` of parameters.
-    :param draws: The source of its random numbers
+    :param draws: The source of its random numbers. Arguments are moved to its device.
     :param name: What the user is told is being compiled
+    :param for_host: Whether the host reads all results at once. A CUDA graph then brings them there.
     """
 
     def __init__(
-        self, function: TensorFunction, draws: Draws, change_over: ChangeOver | None = None, name: str = "a function"
+        self,
+        function: TensorFunction,
+        draws: Draws,
+        change_over: ChangeOver | None = None,
+        name: str = "a function",
+        for_host: bool = False,
     ) -> None:
         self.mode: Mode = "eager"
         self.has_run = False
@@ -72,6 +79,8 @@ class Runner:
         self._function = function
         self._draws = draws
         self._change_over, self._name = change_over or ChangeOver(), name
+        self._device = None if draws.device.type == "cpu" else draws.device
+        self._for_host = for_host
         self._built: Mode = "eager"
         self._program: Program | None = None
         self._compiled: TensorFunction | None = None
@@ -86,6 +95,10 @@ class Runner:
         return self._program is not None and self._change_over.when != "now" and not self._is_due(self._program)
 
     def __call__(self, *arguments: th.Tensor) -> Sequence[th.Tensor]:
+        given = arguments
+        if self._device is not None and not (self._compiled and self.mode == self._built == "cuda_graph"):
+            # Only CUDA's copies wait for their source to be read.
+            arguments = tuple(each.to(self._device, non_blocking=self._device.type == "cuda") for each in given)
         if not self.has_run:
             # Once glibc has freed so large a block it keeps smaller ones, which saves their page faults in each call.
             th.empty(_LARGE_BLOCK, dtype=th.uint8)
@@ -98,7 +111,7 @@ class Runner:
             self._built, self._program, self._compiled = self.mode, None, None
             if self.mode != "eager" and not self.failed:
                 with _garbage_collected_once():
-                    self._trace(arguments)
+                    self._trace(arguments, Transfers(tuple(each.is_cpu for each in given), self._for_host))
         if self._program is not None and self._is_due(self._program):
             with _garbage_collected_once():
                 return self._change_over_and_call(arguments)
@@ -109,11 +122,11 @@ class Runner:
         with th.no_grad():
             return self._function(self._draws, *arguments)
 
-    def _trace(self, arguments: Sequence[th.Tensor]) -> None:
+    def _trace(self, arguments: Sequence[th.Tensor], transfers: Transfers) -> None:
         try:
             from sb3_qext.compile.program import Program
 
-            self._program = Program(self._eager, arguments, as_cuda_graph=self.mode == "cuda_graph")
+            self._program = Program(self._eager, arguments, transfers if self.mode == "cuda_graph" else None)
         except Exception as error:  # a name that this torch lacks, or code that does not trace
             self._give_up(error)
             return

@@ -37,11 +37,10 @@ class Actor:
         def respond(draws: Draws, *tensors: th.Tensor) -> tuple[th.Tensor, ...]:
             return policy.respond(dict(zip(keys, tensors, strict=True)), None if deterministic else draws)
 
-        self.runner, self._policy = Runner(respond, draws, change_over, "the choice of actions"), policy
-        self._guard = guard
+        self.runner = Runner(respond, draws, change_over, "the choice of actions", for_host=True)
+        self._policy, self._guard = policy, guard
         self._arrays = {key: np.empty(array.shape, array.dtype) for key, array in example.items()}
         self._tensors = list(map(th.from_numpy, self._arrays.values()))
-        self._device = None if draws.device.type == "cpu" else draws.device
 
     def is_outdated(self) -> bool:
         """Whether the policy has changed in a way that compiled code would miss."""
@@ -58,8 +57,7 @@ class Actor:
         self.runner.mode = mode
         for key, array in observations.items():
             self._arrays[key][...] = array
-        tensors = self._tensors if self._device is None else [tensor.to(self._device) for tensor in self._tensors]
-        return take_response(self.runner(*tensors), observations)
+        return take_response(self.runner(*self._tensors), observations)
 
 
 class WatchedChoice:

@@ -114,7 +114,10 @@ class BatchSource:
     def stage(self) -> list[th.Tensor]:
         """Prepare one update, before each of them. Return the tensors of its batch, or none if it draws its own."""
         if not self.in_update:
-            self._staged_batch = self.draw_now()
+            if self.generators.device.type == "cuda":  # the update uploads it, from pinned memory
+                self._staged_batch = self.draw(self.generators.draws("host")).map(th.Tensor.contiguous)
+            else:
+                self._staged_batch = self.draw_now()
             return self._staged_batch.flatten()
         if self._host_draws is not None:
             self._host_draws.refill()

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch as th
 
-from sb3_qext.compile import program
+from sb3_qext.compile import cuda_graph
 from sb3_qext.core.signals import StopSignals
 from sb3_qext.learner.execution import Execution
 from tests.compile.functions import make_trainer
@@ -39,13 +39,14 @@ def test_triton_builds_every_kernel_and_none_is_chosen_by_timing(agent):
 
 def test_a_capture_runs_on_the_device_of_its_tensors_and_refuses_a_mix(monkeypatch):
     cuda, tensor = mock.MagicMock(), th.ones(1, device="meta")
-    monkeypatch.setattr(program.th, "cuda", cuda)
-    program.CudaGraph(tuple, [tensor], [tensor])
+    monkeypatch.setattr(cuda_graph.th, "cuda", cuda)
+    transfers = cuda_graph.Transfers(uploads=(False,), downloads=False)
+    cuda_graph.CudaGraph(tuple, [tensor], [tensor], [], transfers)
     cuda.device.assert_called_once_with(tensor.device)
     cuda.Stream.assert_called_once_with(tensor.device)
-    cuda.graph.assert_called_once_with(cuda.CUDAGraph(), stream=cuda.Stream())
+    cuda.graph.assert_called_once_with(cuda.CUDAGraph(), stream=cuda.Stream(), capture_error_mode="thread_local")
     with pytest.raises(RuntimeError, match="one GPU"):
-        program.CudaGraph(tuple, [tensor], [th.ones(())])
+        cuda_graph.CudaGraph(tuple, [tensor], [th.ones(())], [], transfers)
 
 
 @pytest.mark.parametrize(
