@@ -3,11 +3,11 @@ version: 2
 build:
   os: ubuntu-24.04
   tools:
-    python: "3.12"
+    python: "3.14"
   jobs:
     # The generated parts of the pages are committed, so this build needs neither the package nor torch.
     install:
-      - pip install "zensical>=0.1.8,<0.2"
+      - pip install "zensical>=0.1.9,<0.2"
     build:
       html:
         - zensical build --strict

@@ -1,3 +1,5 @@
+import os
+
 import torch as th
 from hypothesis import settings
 
@@ -7,3 +9,9 @@ th.set_num_threads(1)
 # The same examples in every run, and no failure because the machine was busy
 settings.register_profile("repeatable", derandomize=True, deadline=None)
 settings.load_profile("repeatable")
+
+
+def pytest_configure(config):
+    """Only the tests marked ``gpu`` are written for one, and ``device="auto"`` would take it in the others too."""
+    if "gpu" not in config.option.markexpr:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""

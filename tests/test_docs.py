@@ -39,10 +39,6 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     namespace = {"__name__": "example"}
     for code in examples(page):  # they hold their own assertions
-        if "jpeg_encoding" in code and sys.version_info < (3, 11):  # Minari 0.6 needs it
-            continue
-        if "import supersuit" in code and sys.version_info >= (3, 13):  # the extra "dev" lacks it there
-            continue
         exec(compile(re.sub(r"\.learn\((\d[\d_]*)", shortened, code), page.name, "exec"), namespace)
     for model in (each for each in namespace.values() if isinstance(each, BaseAlgorithm)):
         action, _ = model.predict(model.observation_space.sample(), **legal_actions(model))
@@ -77,7 +73,6 @@ def test_the_navigation_lists_every_page_once():
 
 
 def test_the_site_builds_and_a_broken_anchor_fails_it(tmp_path):
-    pytest.importorskip("zensical", reason="it needs Python 3.11")
     for folder in ("docs", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "mkdocs.yml", tmp_path)

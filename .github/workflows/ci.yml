@@ -14,31 +14,30 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
           cache: pip
       - run: bash .ci/run
 
   # The tests alone, since type hints differ between versions of torch
   versions:
-    name: ${{ matrix.os }}, Python ${{ matrix.python }}, ${{ matrix.torch }}
+    name: ${{ matrix.os }}, ${{ matrix.torch }}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { os: ubuntu-latest, python: "3.10", torch: "torch==2.8.*" }
-          - { os: ubuntu-latest, python: "3.12", torch: "torch==2.11.*" }
-          - { os: ubuntu-latest, python: "3.13", torch: "torch" }
-          - { os: macos-latest, python: "3.12", torch: "torch" }
-          - { os: windows-latest, python: "3.12", torch: "torch" }
+          - { os: ubuntu-latest, torch: "torch==2.11.*" }
+          - { os: ubuntu-latest, torch: "torch" }
+          - { os: macos-latest, torch: "torch" }
+          - { os: windows-latest, torch: "torch" }
     env:
       OMP_NUM_THREADS: 1
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
       # Torch's compiler needs cl.exe on the path there, and OpenMP on macOS.
       - if: runner.os == 'Windows'
         uses: ilammy/msvc-dev-cmd@v1

@@ -42,7 +42,8 @@ _GPU_SETTINGS = {
     "triton.autotune_pointwise": False,
     "dynamic_scale_rblock": False,
     "shape_padding": False,
-} | ({"deterministic": True} if hasattr(config, "deterministic") else {})
+    "deterministic": True,
+}
 
 # This function only allocates tensors and calls the kernels. At -O3 it takes GCC twice as long as all of those.
 _ENTRY = "void inductor_entry_impl("

@@ -7,11 +7,9 @@ import math
 import numbers
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-
-ClassT = TypeVar("ClassT", bound=type)
 
 #: The most numbers that one intermediate tensor of an update may hold: 1 GiB of float32
 MAX_ELEMENTS = 2**28
@@ -158,10 +156,10 @@ def own_arguments(local_variables: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in local_variables.items() if name not in ("self", "__class__")}
 
 
-def preset(**defaults: Any) -> Callable[[ClassT], ClassT]:
+def preset[ClassT: type](**defaults: Any) -> Callable[[ClassT], ClassT]:
     """Give a class its parent's constructor with other defaults, so that ``help()`` shows every argument."""
 
-    def decorate(cls: ClassT) -> ClassT:
+    def decorate[ClassT: type](cls: ClassT) -> ClassT:
         parent = cls.__init__  # type: ignore[misc]
         parameters = inspect.signature(parent).parameters
         check_names(defaults, parameters, cls.__name__)

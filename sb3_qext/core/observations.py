@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-T = TypeVar("T")
 Observations = dict[str, th.Tensor]
 Arrays = dict[str, np.ndarray]
 
@@ -26,19 +25,19 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FEW = 16
 
 
-def keyed(observation: T | dict[str, T]) -> dict[str, T]:
+def keyed[T](observation: T | dict[str, T]) -> dict[str, T]:
     """From SB3's form to ours."""
     return observation if isinstance(observation, dict) else {WHOLE: observation}
 
 
-def unkeyed(observation: dict[str, T]) -> T | dict[str, T]:
+def unkeyed[T](observation: dict[str, T]) -> T | dict[str, T]:
     """From our form to SB3's."""
     if WHOLE in observation:
         return observation[WHOLE]
     return {key: value for key, value in observation.items() if key not in (ACTION_MASK, STATE, RECALL)}
 
 
-def unkeyed_if_plain(observation: dict[str, T]) -> T | dict[str, T]:
+def unkeyed_if_plain[T](observation: dict[str, T]) -> T | dict[str, T]:
     """SB3's form, unless that would lose a recurrent policy's past."""
     return observation if RECALL in observation or STATE in observation else unkeyed(observation)
 

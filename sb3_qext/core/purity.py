@@ -3,18 +3,16 @@
 import functools
 import inspect
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
-
-CodeT = TypeVar("CodeT")
 
 # A module of these reads nothing but its own attributes, which ``compile.guard`` watches.
 _LIBRARIES = ("torch", "stable_baselines3", "sb3_contrib", "sb3_qext", "builtins")
 _MARK = "__sb3_qext_pure__"
 
 
-def pure(code: CodeT) -> CodeT:
+def pure[CodeT](code: CodeT) -> CodeT:
     """
     Declare that a class or a function of yours may be compiled. Without this, it makes training run eagerly.
 

@@ -5,7 +5,6 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterator
-from traceback import clear_frames
 from types import FrameType, TracebackType
 from typing import Any, ClassVar
 
@@ -52,7 +51,6 @@ class StopSignals:
             return False
         if received == signal.SIGINT:
             raise KeyboardInterrupt from None
-        clear_frames(traceback)  # Python 3.12.1 crashes if it collects a failed send's buffer as part of a cycle
         warnings.warn("Training stopped early on SIGTERM. Save now: further training ends the process.", stacklevel=2)
         return True
 

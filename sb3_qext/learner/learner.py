@@ -5,7 +5,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
@@ -62,8 +62,6 @@ from sb3_qext.replay.buffer import StepBuffer
 from sb3_qext.replay.sources import BatchSource, Needs, default_source
 from sb3_qext.vec_env import BadStepError, EnvAdapter, as_vec_env, with_statistics
 from sb3_qext.vec_env.backlog import Row
-
-SelfT = TypeVar("SelfT", bound="Learner")
 
 # In updates
 _REVIEW_INTERVAL = 50
@@ -341,14 +339,14 @@ class Learner(OffPolicyAlgorithm):
     # Learning
 
     def learn(
-        self: SelfT,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int | None = 4,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
-    ) -> SelfT:
+    ) -> Self:
         """
         Collect steps and train, as SB3's agents do. On SIGTERM it returns early, so that the program can save.
 
@@ -370,14 +368,14 @@ class Learner(OffPolicyAlgorithm):
         return self
 
     def learn_offline(
-        self: SelfT,
+        self,
         gradient_steps: int,
         callback: MaybeCallback = None,
         log_interval: int | None = 1_000,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
-    ) -> SelfT:
+    ) -> Self:
         """
         Train on the replay buffer without stepping an env.
 
@@ -765,7 +763,7 @@ class Learner(OffPolicyAlgorithm):
 
     @classmethod
     def load(
-        cls: type[SelfT],
+        cls,
         path: PathOrFile,
         env: GymEnv | None = None,
         device: th.device | str = "auto",
@@ -773,7 +771,7 @@ class Learner(OffPolicyAlgorithm):
         print_system_info: bool = False,
         force_reset: bool = True,
         **kwargs: Any,
-    ) -> SelfT:
+    ) -> Self:
         """
         Open a saved model. Its file holds pickles, so it must come from someone you trust.
 

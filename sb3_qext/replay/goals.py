@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +13,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from sb3_qext.core.arguments import COUNT, Range
 from sb3_qext.core.observations import WHOLE, Observations, subspaces
 
-ArrayT = TypeVar("ArrayT", np.ndarray, th.Tensor)
 GoalSlice = slice | tuple[int, int] | list[int] | None
 
 _LAYOUTS = (
@@ -47,11 +46,11 @@ class _Frames:
         #: That of one frame
         self.shape = self.newest(np.empty(shape, bool)).shape
 
-    def frame(self, stack: ArrayT, number: int) -> ArrayT:
+    def frame[ArrayT: (np.ndarray, th.Tensor)](self, stack: ArrayT, number: int) -> ArrayT:
         place = number if self._has_own_axis else slice(number * self._length, (number + 1) * self._length)
         return stack[(..., place, *[slice(None)] * (-1 - self._axis))]
 
-    def newest(self, stack: ArrayT) -> ArrayT:
+    def newest[ArrayT: (np.ndarray, th.Tensor)](self, stack: ArrayT) -> ArrayT:
         return stack if self.n_stack == 1 else self.frame(stack, self.n_stack - 1)
 
     def join(self, frames: list[th.Tensor]) -> th.Tensor:
@@ -118,11 +117,11 @@ class GoalLayout:
         """The number of frames in an observation."""
         return self._frames.n_stack
 
-    def achieved(self, observation: dict[str, ArrayT]) -> ArrayT:
+    def achieved[ArrayT: (np.ndarray, th.Tensor)](self, observation: dict[str, ArrayT]) -> ArrayT:
         """The goal that has been reached."""
         return self._frames.newest(observation[self.achieved_key])[..., self.achieved_part]
 
-    def desired(self, observation: dict[str, ArrayT]) -> ArrayT:
+    def desired[ArrayT: (np.ndarray, th.Tensor)](self, observation: dict[str, ArrayT]) -> ArrayT:
         """The goal that should be reached."""
         return self._frames.newest(observation[self.desired_key])[..., self.desired_part]
 

@@ -12,8 +12,7 @@ from pathlib import Path
 #: For each module or installed package, its file and its digest or version
 Code = dict[str, list[str]]
 
-# The last is written anew by each process of torch 2.8.
-_NOT_NOTED = ("__", "sb3_qext.sweep", "_remote_module_non_scriptable")
+_NOT_NOTED = ("__", "sb3_qext.sweep")
 
 
 def note_imports(code: Code, started: float) -> None:

@@ -4,7 +4,7 @@ import json
 import zipfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 from sb3_qext.core.files import atomic_writer
 from sb3_qext.learner.persistence.archive import to_saved_names
@@ -12,8 +12,6 @@ from sb3_qext.sweep.provenance import Code
 
 #: The folder, inside a log folder, of the runs that are not whole
 UNFINISHED = "unfinished"
-
-FileT = TypeVar("FileT", bound="_JsonFile")
 
 
 @dataclass
@@ -25,7 +23,7 @@ class _JsonFile:
             file.write(json.dumps(asdict(self)).encode())
 
     @classmethod
-    def read(cls: type[FileT], folder: Path) -> FileT | None:
+    def read(cls, folder: Path) -> Self | None:
         """``None`` if the folder has no such file that can be read."""
         try:
             return cls(**json.loads((folder / cls.name).read_bytes()))

@@ -11,7 +11,7 @@ from tests.learner.test_compiled import AGENTS, SWITCHES, assert_equals_eager, e
 
 pytestmark = [pytest.mark.gpu, needs_gpu]
 MORE = {
-    "recurrent": lambda **kw: make(policy_kwargs={"recurrent": True}, **kw),
+    "recurrent": lambda **kw: make(policy="MlpLstmPolicy", **kw),
     "proposal": lambda **kw: make(QTOpt, env=env_of(actions=spaces.Box(-1, 1, (6,))), **kw),
     "branches": lambda **kw: make(env=env_of(actions=spaces.MultiDiscrete([3, 4])), **kw),
     "uint16": lambda **kw: make(env=env_of(spaces.Box(0, 9, (200,), np.uint16)), **kw),
@@ -39,7 +39,8 @@ def test_replayed_predictions_equal_eager_ones_and_are_not_overwritten():
 
 
 @pytest.mark.parametrize(
-    ("agent", "env", "n_steps", "score"), [(DoubleDQN, "CartPole-v1", 50_000, 150), (QTOpt, "Pendulum-v1", 12_000, -400)]
+    ("agent", "env", "n_steps", "score"),
+    [(DoubleDQN, "CartPole-v1", 50_000, 150), (QTOpt, "Pendulum-v1", 12_000, -400)],
 )
 def test_the_defaults_learn(agent, env, n_steps, score):
     model = agent("auto", env, seed=0).learn(n_steps)

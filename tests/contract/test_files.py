@@ -311,3 +311,14 @@ def test_a_full_disk_leaves_the_old_files_whole_and_nothing_else(agent, noticed_
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_another_pythons_bytecode_is_named_and_never_run(tmp_path):
+    DoubleDQN("MlpPolicy", "CartPole-v1", learning_rate=lambda left: left / 100).save(tmp_path / "new")
+    with zipfile.ZipFile(tmp_path / "new.zip") as new, zipfile.ZipFile(tmp_path / "old.zip", "w") as old:
+        for name in new.namelist():
+            old.writestr(name, "- Python: 3.11.7" if name == "system_info.txt" else new.read(name))
+    assert DoubleDQN.load(tmp_path / "new").lr_schedule(1) == 0.01
+    with pytest.raises(ValueError, match=r"learning_rate holds code.*Python 3\.11.*dict\(learning_rate=\.\.\.\)"):
+        DoubleDQN.load(tmp_path / "old")
+    assert DoubleDQN.load(tmp_path / "old", custom_objects={"learning_rate": 0.5}).lr_schedule(1) == 0.5

@@ -4,6 +4,8 @@ import base64
 import functools
 import io
 import json
+import re
+import sys
 import time
 import zipfile
 import zlib
@@ -100,6 +102,7 @@ def read_model(
             replacements = (custom_objects or {}) | to_saved_names(custom_objects or {})
             if version == 1:
                 replacements |= format_1.moved_objects(json.loads(parts[_STATE]), replacements)
+            _refuse_foreign_bytecode(parts, replacements)
             state = json_to_data(parts[_STATE].decode(), replacements)
         parameters = {
             name.removesuffix(".pth"): th.load(io.BytesIO(parts.pop(name)), get_device(device), weights_only=True)
@@ -132,6 +135,23 @@ def to_attributes(state: State) -> State:
     """From a file's names to a model's attributes, without the state of its parts."""
     attributes = {attribute: state[name] for attribute, name in SAVED_NAMES.items() if name in state}
     return attributes | {name: value for name, value in state.items() if "/" not in name and name != "normalization"}
+
+
+def _refuse_foreign_bytecode(parts: dict[str, bytes], replacements: State) -> None:
+    """Running another Python's bytecode crashes the process. The learning rate's schedule is made again anyway."""
+    saved = re.search(rb"Python: (\d+)\.(\d+)", parts.get(_SYSTEM, b""))
+    if saved is None or tuple(map(int, saved.groups())) == sys.version_info[:2]:
+        return
+    pickles = {
+        name: each.get(":serialized:", "") for name, each in json.loads(parts[_STATE]).items() if isinstance(each, dict)
+    }
+    foreign = {name for name, pickled in pickles.items() if b"CodeType" in base64.b64decode(pickled)}
+    replacements |= dict.fromkeys(foreign & {"lr_schedule"})
+    if names := sorted(foreign - replacements.keys()):
+        raise ValueError(
+            f"its {names[0]} holds code that was saved by value, which only Python {b'.'.join(saved.groups()).decode()} "
+            f"can run. Give it again, as in load(path, custom_objects=dict({', '.join(f'{n}=...' for n in names)}))."
+        )
 
 
 def _as_json(value: Any) -> str:
