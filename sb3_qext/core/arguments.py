@@ -159,7 +159,7 @@ def own_arguments(local_variables: Mapping[str, Any]) -> dict[str, Any]:
 def preset[ClassT: type](**defaults: Any) -> Callable[[ClassT], ClassT]:
     """Give a class its parent's constructor with other defaults, so that ``help()`` shows every argument."""
 
-    def decorate[ClassT: type](cls: ClassT) -> ClassT:
+    def decorate(cls: ClassT) -> ClassT:
         parent = cls.__init__  # type: ignore[misc]
         parameters = inspect.signature(parent).parameters
         check_names(defaults, parameters, cls.__name__)

@@ -41,7 +41,7 @@ READS = {
     "index": lambda logs: logs["train/loss"],
     "get": lambda logs: logs.get("train/loss", 0),
     "copy": lambda logs: dict(logs).get("train/loss", 0),
-    "in": lambda logs: logs["train/loss"] if "train/loss" in logs else 0,  # noqa: SIM401
+    "in": lambda logs: logs["train/loss"] if "train/loss" in logs else 0,
     "pickle": lambda logs: pickle.loads(pickle.dumps(logs))["train/loss"],
 }
 

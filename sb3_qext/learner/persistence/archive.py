@@ -5,7 +5,7 @@ import functools
 import io
 import json
 import re
-import sys
+import sysconfig
 import time
 import zipfile
 import zlib
@@ -139,18 +139,20 @@ def to_attributes(state: State) -> State:
 
 def _refuse_foreign_bytecode(parts: dict[str, bytes], replacements: State) -> None:
     """Running another Python's bytecode crashes the process. The learning rate's schedule is made again anyway."""
-    saved = re.search(rb"Python: (\d+)\.(\d+)", parts.get(_SYSTEM, b""))
-    if saved is None or tuple(map(int, saved.groups())) == sys.version_info[:2]:
+    saved = re.search(r"Python: (\d+\.\d+)", parts.get(_SYSTEM, b"").decode())
+    if saved is None or saved[1] == sysconfig.get_python_version():
         return
-    pickles = {
-        name: each.get(":serialized:", "") for name, each in json.loads(parts[_STATE]).items() if isinstance(each, dict)
+    foreign = {
+        name
+        for name, entry in json.loads(parts[_STATE]).items()
+        if isinstance(entry, dict) and b"CodeType" in base64.b64decode(entry.get(":serialized:", ""))
     }
-    foreign = {name for name, pickled in pickles.items() if b"CodeType" in base64.b64decode(pickled)}
     replacements |= dict.fromkeys(foreign & {"lr_schedule"})
     if names := sorted(foreign - replacements.keys()):
+        arguments = ", ".join(f"{name}=..." for name in names)
         raise ValueError(
-            f"its {names[0]} holds code that was saved by value, which only Python {b'.'.join(saved.groups()).decode()} "
-            f"can run. Give it again, as in load(path, custom_objects=dict({', '.join(f'{n}=...' for n in names)}))."
+            f"its {names[0]} holds code that was saved by value, which only Python {saved[1]} can run. "
+            f"Give it again, as in load(path, custom_objects=dict({arguments}))."
         )
 
 
