@@ -13,5 +13,5 @@ settings.load_profile("repeatable")
 
 def pytest_configure(config):
     """Only the tests marked ``gpu`` are written for one, and ``device="auto"`` would take it in the others too."""
-    if "gpu" not in config.option.markexpr:
+    if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

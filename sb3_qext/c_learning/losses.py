@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch as th
 from torch.nn.functional import pad, softplus
 
-from sb3_qext.c_learning.contrastive import Embedding, all_logits, paired_logits
+from sb3_qext.c_learning.contrastive import ContrastiveCritic, Embedding, all_logits, paired_logits
 from sb3_qext.c_learning.policies import MlpPolicy
 from sb3_qext.compile import computed_once
 from sb3_qext.core.observations import Observations
@@ -141,6 +141,7 @@ class Contrast(LossTerm):
     def forward(self, step: ContrastivePass) -> Losses:
         policy, batch, rows, columns = step.policy, step.batch, step.rows, step.columns
         achieved, goals = policy.goals.achieved, policy.goals.desired(step.observations)
+        critic, target = cast(tuple[ContrastiveCritic, ContrastiveCritic], (policy.critic, policy.critic_target))
         # The goal that the actor follows must not give away the one that came to pass.
         now, following = (
             step.with_borrowed_goals(each, ("original",)) for each in (batch.observations, batch.next_observations)
@@ -148,15 +149,14 @@ class Contrast(LossTerm):
         next_logits = batch.weights.new_full((), -math.inf)
         if _count(rows["next"]):
             with th.no_grad():
-                target = policy.critic_target
                 places, random_goals = target.embed(achieved(following), goals[columns])
                 futures = target.forecast(following, policy.actor(following, step.draws), places)
                 next_logits = all_logits(futures, random_goals)
         ratios, clipped_share = step.clipped(next_logits, batch.terminated[:, None])
 
-        with policy.learning(policy.critic):
-            places, embedded = policy.critic.embed(achieved(now), goals)
-            futures = policy.critic.forecast(now, batch.actions, places)
+        with policy.learning(critic):
+            places, embedded = critic.embed(achieved(now), goals)
+            futures = critic.forecast(now, batch.actions, places)
         logits = paired_logits(futures, embedded)
         random_goals = Embedding.join([embedded.rows(rows[kind]) for kind in ("next", "random")])
         came, chance = classifier_loss(

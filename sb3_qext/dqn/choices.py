@@ -45,7 +45,8 @@ class JointChoices(DiscreteActions):
 
     def to_env(self, actions: Any) -> Any:
         indices = [actions // stride % size for stride, size in zip(self._strides, self._choices.sizes, strict=True)]
-        return self._choices.to_env((th.stack if isinstance(actions, th.Tensor) else np.stack)(indices, 1))
+        stack: Any = th.stack if isinstance(actions, th.Tensor) else np.stack
+        return self._choices.to_env(stack(indices, 1))
 
     def from_env(self, actions: Any) -> np.ndarray:
         return self._choices.from_env(actions) @ np.array(self._strides)

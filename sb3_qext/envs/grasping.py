@@ -109,7 +109,7 @@ def _scatter(shapes: Sequence[str], n_objects: int, rng: np.random.Generator) ->
     objects: list[list[Part]] = []
     circles: list[tuple[float, float, float]] = []
     for shape_index in rng.integers(len(shapes), size=n_objects):
-        parts = _draw_shape(shapes[shape_index], rng)
+        parts = _draw_shape(shapes[int(shape_index)], rng)
         radius = _bounding_radius(parts)
         direction, heading = (2 * math.pi * rng.random(2)).tolist()
         # Spiral outwards to the first free place: unlike rejection sampling, this always ends

@@ -121,4 +121,4 @@ def _is_in_buffer(dataset: Dataset, buffer: StepBuffer) -> bool:
     stored = hashes(*({key: tensor.cpu().numpy() for key, tensor in each.items()} for each in both))
     starts = steps.starts[steps.begins][:_MAX_COMPARED]
     given = hashes(take(steps.observations, starts), steps.outcomes(starts)[0])
-    return len(np.unique(stored)) > 0.9 * len(stored) and np.isin(given, stored).mean() > 0.5
+    return len(np.unique(stored)) > 0.9 * len(stored) and float(np.isin(given, stored).mean()) > 0.5

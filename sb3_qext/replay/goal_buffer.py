@@ -177,7 +177,7 @@ class GoalRelabelingBuffer(StepBuffer):
 
     def _block_fields(self, block: Block) -> list[np.ndarray]:
         fields, succeeded = super()._block_fields(block), np.zeros_like(block.dones)
-        for row, env in np.argwhere(block.dones & ~fields[2][..., 1]):
+        for row, env in np.argwhere(block.dones & ~fields[2][..., 1]).tolist():
             observation, successor = ({k: v[row] for k, v in each.items()} for each in block[:2])
             succeeded[row, env] = self._succeeded(observation, successor, env, block.info(row, env))
         if self.copy_info_dict:

@@ -134,7 +134,7 @@ def assert_same_losses(policy, losses, critic_loss, actor_loss):
     assert_near(losses.extra["actor_loss"], actor_loss)
     (losses.per_sample.mean() + losses.extra["actor_loss"]).backward()
     for network, own_loss in [(policy.critic, critic_loss), (policy.actor, actor_loss)]:
-        parameters = list(network.parameters())
+        parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         for parameter, gradient in zip(parameters, th.autograd.grad(own_loss, parameters), strict=True):
             assert_near(parameter.grad, gradient)
 
