@@ -52,11 +52,16 @@ def run_benchmark(n_rounds: int) -> None:
             (each, {label: stack.enter_context(Worker(one, 1, next(cores))) for label, one in each.contenders.items()})
             for each in rows()
         ]
-        for _, workers in teams:
-            for worker in workers.values():
-                worker.wait()
         for each, workers in teams:
-            print(cells(each, take_turns(workers, n_rounds)), flush=True)
+            for label, worker in list(workers.items()):
+                try:
+                    worker.wait()
+                except RuntimeError as error:  # the other rows are still worth reporting
+                    print(f"{each.name}, {label}, has failed: {error}", flush=True)
+                    del workers[label]
+        for each, workers in teams:
+            if "ours" in workers:
+                print(cells(each, take_turns(workers, n_rounds)), flush=True)
 
 
 def main() -> None:

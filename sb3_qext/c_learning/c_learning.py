@@ -26,7 +26,10 @@ from sb3_qext.replay.goals import GoalLayout, stack_options
 from sb3_qext.replay.sources import BatchSource, Needs
 
 # The kinds of goal in a batch, by the type of critic. The rest is random.
-_SHARES = {"contrastive": {"relabel_next": 0.6, "relabel_future": 0.4}, "classifier": {"relabel_next": 0.5}}
+_SHARES = {
+    "contrastive": {"relabel_original": 0.3, "relabel_next": 0.4, "relabel_future": 0.3},
+    "classifier": {"relabel_next": 0.5},
+}
 _FIRST_RATE, _LAST_RATE, _RATE_UPDATES = 1e-3, 2e-4, 50_000
 # The env steps in which ε comes 63% of the way from 1 to its final value
 _FADING_STEPS = 5_000
@@ -194,7 +197,7 @@ class CLearning(Learner):
         if buffer.shares["last"]:
             raise ValueError("relabel_last has no part in CLearning's loss, and must be 0.")
         counts = {kind: span.stop - span.start for kind, span in buffer.rows(self.batch_size).items()}
-        has_random = counts["random"] + counts["next"] > 1 if self._is_contrastive else counts["random"]
+        has_random = counts["random"] + counts["next"] > 2 if self._is_contrastive else counts["random"]
         if not (has_random and counts["next"] + counts["future"]):
             raise ValueError(
                 f"CLearning needs random goals and next or future ones in each batch, but batch_size={self.batch_size} "

@@ -118,10 +118,17 @@ class ContrastivePass(GoalPass):
         kinds = (self.rows[kind] for kind in ("next", "random"))
         return th.cat([th.arange(span.start, span.stop, device=self.batch.actions.device) for span in kinds])
 
-    def with_borrowed_goals(self, observations: Observations, kept: tuple[str, ...]) -> Observations:
-        """Give each row another's goal, unless its kind is ``kept``, and scale these raw observations."""
-        goals, numbers = self.policy.goals, th.arange(len(self.batch.actions), device=self.columns.device)
-        lenders = self.columns[(numbers - self.rows["next"].start + 1) % len(self.columns)]
+    @cached_property
+    def lenders(self) -> th.Tensor:
+        """For each row, another at random. Its goal says nothing of this row's kind, or of what came to pass."""
+        n_rows = len(self.batch.actions)
+        others = (self.draws.uniform(n_rows) * (n_rows - 1)).long()
+        return (th.arange(n_rows, device=others.device) + 1 + others) % n_rows
+
+    def with_borrowed_goals(self, observations: Observations, kept: tuple[str, ...] = ()) -> Observations:
+        """Give each row its lender's goal, unless its kind is ``kept``, and scale these raw observations."""
+        goals, lenders = self.policy.goals, self.lenders
+        numbers = th.arange(len(lenders), device=lenders.device)
         for span in (self.rows[kind] for kind in kept):
             lenders = th.where((span.start <= numbers) & (numbers < span.stop), numbers, lenders)
         raw_goals = goals.desired(self.batch.observations)[lenders]
@@ -142,10 +149,7 @@ class Contrast(LossTerm):
         policy, batch, rows, columns = step.policy, step.batch, step.rows, step.columns
         achieved, goals = policy.goals.achieved, policy.goals.desired(step.observations)
         critic, target = cast(tuple[ContrastiveCritic, ContrastiveCritic], (policy.critic, policy.critic_target))
-        # The goal that the actor follows must not give away the one that came to pass.
-        now, following = (
-            step.with_borrowed_goals(each, ("original",)) for each in (batch.observations, batch.next_observations)
-        )
+        now, following = map(step.with_borrowed_goals, (batch.observations, batch.next_observations))
         next_logits = batch.weights.new_full((), -math.inf)
         if _count(rows["next"]):
             with th.no_grad():
@@ -162,7 +166,10 @@ class Contrast(LossTerm):
         came, chance = classifier_loss(
             logits[rows["came"]], all_logits(futures, random_goals), rows, ratios, batch.powers[1]
         )
-        is_other = th.arange(len(logits), device=columns.device)[:, None] != columns
+        # To a row, neither its own goal nor the one that its actor follows is a random one.
+        is_other = (th.arange(len(logits), device=columns.device)[:, None] != columns) & (
+            step.lenders[:, None] != columns
+        )
         losses = _as_rows(came, rows["came"], len(logits)) + (chance * is_other).sum(1) / is_other.sum(1)
         return Losses(
             losses, {"logit_mean": logits.mean(), "clipped_share": clipped_share}, histograms={"logit": logits}

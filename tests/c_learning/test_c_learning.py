@@ -97,19 +97,21 @@ def test_the_contrastive_losses_and_gradients_equal_a_loop_over_pairs(counts, ma
     kinds = ["original"] * n_original + ["next"] * n_next + ["future"] * n_future + ["random"] * (10 - sum(counts))
     columns = [row for row in range(10) if kinds[row] in ("next", "random")]
     share, critic_loss, actor_loss = n_next / (n_next + n_future), 0, 0
+    uniforms = draws().uniform(10)
     for row, kind in enumerate(kinds):
-        lender = row if kind == "original" else columns[(row - n_original + 1) % len(columns)]
-        assert lender != row or kind in ("original", "random")
+        lender = (row + 1 + int(9 * uniforms[row])) % 10
+        assert lender != row
         now, then = (towards(each, row, lender) for each in (batch.observations, batch.next_observations))
         if kind in ("next", "future"):
             weight = share * 0.2 / n_next if kind == "next" else (1 - share) / n_future
             critic_loss -= weight * logit(policy.critic, now, batch.actions[[row]], row).sigmoid().log()
-        for other in (others := [column for column in columns if column != row]):
+        for other in (others := [column for column in columns if column not in (row, lender)]):
             w = min(logit(policy.critic_target, then, policy.actor(then, None), other).exp().item(), max_ratio)
             p = logit(policy.critic, now, batch.actions[[row]], other).sigmoid()
             critic_loss -= ((1 - p).log() + share * 0.8 * w * (row != 4) * p.log()) / len(others) / 10
         actor_loss += (
-            slow_actor_loss(policy, towards(batch.observations, row, row if kind == "future" else lender)) / 10
+            slow_actor_loss(policy, towards(batch.observations, row, row if kind in ("original", "future") else lender))
+            / 10
         )
     assert_same_losses(policy, losses, critic_loss, actor_loss)
 
@@ -145,6 +147,15 @@ def test_the_learned_ratio_is_within_a_tenth_of_the_exact_one(shares, critic_typ
     ring, options = Ring(4, 0.5), {"gamma": 0.7, "batch_size": batch_size, "tau": 0.1, "learning_rate": decaying(0.01)}
     model = on_ring(ring, 20_000, shares, critic_type, **options)
     assert_near(ring.learned_ratios(model.learn_offline(1_000)), ring.exact_ratios(0.7), rtol=0.1)
+
+
+def test_the_ratio_is_exact_with_a_small_batch_and_with_original_goals():
+    ring, shares = Ring(8, 0.5), {"relabel_original": 0.3, "relabel_next": 0.3, "relabel_future": 0.4}
+    options = {"gamma": 0.7, "batch_size": 24, "tau": 0.1, "learning_rate": decaying(0.01)}
+    model = on_ring(ring, 20_000, shares, "contrastive", **options).learn_offline(1_500)
+    by_goal = ring.learned_ratios(model).sum(0) / ring.exact_ratios(0.7).sum(0)
+    assert_near(by_goal, 1, rtol=0.2)
+    assert_near(by_goal.mean(), 1, rtol=0.07)
 
 
 @either_critic
