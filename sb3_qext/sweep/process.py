@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -42,8 +43,9 @@ class RunProcess:
             return None
         if status <= 0:
             return f"Killed by signal {-status}" if status else "Exited before its end"
-        lines = self._output.read_text(errors="replace").strip().splitlines()
-        return "Stopped by SIGTERM" if status == 143 else lines[-1] if lines else f"Exited with status {status}"
+        if status == 143:
+            return "Stopped by SIGTERM"
+        return cause_of_failure(self._output.read_text(errors="replace")) or f"Exited with status {status}"
 
     def stop(self) -> None:
         """Ask the run to save and end."""
@@ -120,3 +122,10 @@ class ThisMachine:
         gpu, runs = min(self._runs_by_gpu.items(), key=lambda item: len(item[1]))
         runs.append(RunProcess(job, folder, {"CUDA_VISIBLE_DEVICES": gpu}))
         return runs[-1]
+
+
+def cause_of_failure(output: str) -> str:
+    """The error of the last traceback, since libraries may print more as the process ends, or else the last line."""
+    errors = re.findall(r"^(Exception ignored.*\n)?Traceback \(most recent call last\):\n(?: .*\n)+(.+)", output, re.M)
+    raised = [error for ignored, error in errors if not ignored]
+    return raised[-1] if raised else output.strip().rpartition("\n")[2]

@@ -36,7 +36,8 @@ def sample(algo: str, trial: "Trial", n_actions: int, n_envs: int, additional_ar
     else:
         trial.suggest_int("target_update_interval", 10, 10_000, log=True)
     if _takes_random_actions(base):
-        trial.suggest_float("exploration_fraction", 0.01, 0.5)
+        if "exploration_fraction" in defaults:
+            trial.suggest_float("exploration_fraction", 0.01, 0.5)
         trial.suggest_float("exploration_final_eps", 0.0, 0.2)
     if base.get("prioritized_replay"):
         trial.suggest_float("priority_alpha", 0.2, 0.8)

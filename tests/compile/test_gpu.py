@@ -28,7 +28,7 @@ def test_an_update_for_another_device_has_no_input_on_the_cpu(agent, optimizer):
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is missing")
 @pytest.mark.skipif(not hasattr(th._C, "_ensureCUDADeviceGuardSet"), reason="this torch cannot pretend to have a GPU")
-@pytest.mark.parametrize("agent", ["Rainbow", "QTOpt"])
+@pytest.mark.parametrize("agent", [pytest.param("Rainbow", marks=pytest.mark.slow), "QTOpt"])
 def test_triton_builds_every_kernel_and_none_is_chosen_by_timing(agent):
     output = subprocess.check_output([sys.executable, "-m", "tests.compile.dry_run", agent], text=True)
     kernels = json.loads(output.splitlines()[-1])

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import json
 import pydoc
+import re
 
 import numpy as np
 import pytest
@@ -65,7 +66,9 @@ def test_the_constructor_starts_with_sb3s_arguments_in_sb3s_order(agent):
 def test_help_shows_every_argument_with_the_default_that_is_used(agent):
     text = pydoc.render_doc(agent, renderer=pydoc.plaintext)
     assert "arxiv.org" in text
-    assert all(str(each) in text for each in inspect.signature(agent).parameters.values())
+    for name, each in inspect.signature(agent).parameters.items():
+        default = "" if each.default is each.empty else f" = {each.default!r}"
+        assert re.search(rf"\b{name}: .*{re.escape(default)}", text), name
     model = agent(
         "MultiInputPolicy", task(agent, "discrete" if agent is CLearning else spaces.Dict(x=spaces.Discrete(2)))
     )

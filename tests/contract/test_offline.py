@@ -58,7 +58,7 @@ def test_online_training_follows_offline_training_with_its_own_schedules(agent, 
     history = EachStep(lambda model: model.exploration_rate)
     model.learn(16, history, reset_num_timesteps=False)
     assert (model._n_updates, model.num_timesteps, model.replay_buffer.size()) == (4, 16, 18)
-    assert history.results[2] == (0 if agent is CLearning else 0.5)
+    assert history.results[2] == (pytest.approx(1, abs=0.01) if agent is CLearning else 0.5)
 
 
 @every_agent

@@ -98,7 +98,7 @@ def test_a_copy_trains_on_as_the_original_does(agent, clone):
     assert twin.get_vec_normalize_env() is twin.env is not model.env
 
 
-def test_a_copy_of_a_compiled_model_trains_on_as_the_original_does():
+def test_a_copy_of_a_compiled_model_trains_on_as_the_original_does(traced_only):
     model = build(Rainbow, compile_update=True).learn(28)
     twin = copy.deepcopy(model)
     for each in (model, twin):

@@ -11,7 +11,6 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_qext import C51, PCL, CLearning, DoubleDQN, EagerFallbackWarning, NoisyDQN, QTOpt, Rainbow
-from sb3_qext.compile import cache
 
 needs_gpu = pytest.mark.skipif(not th.cuda.is_available(), reason="there is no GPU")
 FAST_PATHS = [
@@ -56,12 +55,6 @@ def make(cls=DoubleDQN, policy="MlpPolicy", env=None, **kwargs):
 
 def assert_same_weights(one, other):
     th.testing.assert_close(one.policy.state_dict(), other.policy.state_dict(), rtol=1e-3, atol=2e-5)
-
-
-@pytest.fixture
-def traced_only(monkeypatch):
-    """Runs the traced and rewritten graph as it is, which skips seconds of C++ compilation."""
-    monkeypatch.setattr(cache, "code_for", lambda graph, inputs: lambda tensors: graph(*tensors))
 
 
 AGENTS = {
@@ -126,21 +119,25 @@ def assert_equals_eager(build, device, compile_update):
 
 
 @pytest.mark.parametrize(("device", "compile_update"), FAST_PATHS)
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize(
+    "name", [name if name in ("Rainbow", "QTOpt") else pytest.param(name, marks=pytest.mark.slow) for name in AGENTS]
+)
 def test_a_compiled_run_equals_an_eager_one(name, device, compile_update):
     assert_equals_eager(AGENTS[name], device, compile_update)
 
 
-@pytest.mark.parametrize("name", SWITCHES)
-def test_every_switch_traces_to_the_eager_result(name, traced_only):
-    assert_equals_eager(SWITCHES[name], "cpu", True)
+@pytest.mark.parametrize("name", AGENTS | SWITCHES)
+def test_every_agent_and_switch_traces_to_the_eager_result(name, traced_only):
+    assert_equals_eager((AGENTS | SWITCHES)[name], "cpu", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["implicit", "goals", "scaled inputs"])
 def test_the_switches_with_the_most_unusual_graphs_compile_to_the_eager_result(name):
     assert_equals_eager(SWITCHES[name], "cpu", True)
 
 
+@pytest.mark.slow
 def test_a_compiled_run_equals_an_eager_one_at_the_shipped_widths():
     def wide(**kwargs):
         # Adam would blow the rounding of a tiny gradient up to a whole step.

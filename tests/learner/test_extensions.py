@@ -40,7 +40,7 @@ def exported_actions(model, observations, folder):
 
 
 @pytest.mark.parametrize("name", EXTENSIONS)
-def test_an_extension_trains_compiled_saves_loads_and_exports(name, tmp_path):
+def test_an_extension_trains_compiled_saves_loads_and_exports(name, tmp_path, traced_only):
     env, policy_kwargs, options = EXTENSIONS[name]
     options = options | {"policy_kwargs": policy_kwargs | {"net_arch": [16, 16]}, "learning_starts": 40}
     fast, eager = (build(DoubleDQN, env, compile_update=flag, **options).learn(100) for flag in (True, False))

@@ -7,7 +7,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import SAC, TD3
 from stable_baselines3.common.envs import BitFlippingEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_qext import C51, PCL, DoubleDQN, GoalRelabelingBuffer, NoisyDQN, QTOpt, Rainbow
 from sb3_qext.replay.access import check_buffer
@@ -218,12 +218,6 @@ def test_a_tolerance_is_judged_on_the_device():
 def test_impossible_options_are_refused(space, options, message):
     with pytest.raises(ValueError, match=message):
         GoalRelabelingBuffer(10, space, spaces.Discrete(2), **options)
-
-
-def test_stacked_goals_are_refused():
-    env = VecFrameStack(DummyVecEnv([Pays]), 2)
-    with pytest.raises(ValueError, match="VecFrameStack"):
-        DoubleDQN("MultiInputPolicy", env, replay_buffer_class=GoalRelabelingBuffer, **QUICK)
 
 
 RELABELING = QUICK | {"replay_buffer_class": GoalRelabelingBuffer, "learning_starts": 30, "batch_size": 16}

@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sb3_qext.sweep.process import cause_of_failure
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="runs are forked only on Linux")
 
 ENV_MODULE = """
@@ -67,3 +69,12 @@ def test_one_server_forks_runs_that_fail_die_finish_and_are_stopped_each_by_itse
     output = (whole / "output.log").read_text()
     assert output.startswith(f"Imported in {seen[2][0]}\n") and Path(f"cleaned_{seen[2][0]}").exists()
     assert {"by_seed", "torch", "sb3_qext.zoo.manager"} <= json.loads((whole / "run.json").read_text())["code"].keys()
+
+
+def test_what_is_printed_at_exit_does_not_hide_the_cause_of_a_failure():
+    traceback = "Traceback (most recent call last):\n  File 'env.py', line 1\n    step()\n"
+    output = f"{traceback}KeyError: 1\n\nDuring handling\n\n{traceback}OSError: no simulator\n"
+    assert (
+        cause_of_failure(f"{output}Exception ignored in x\n{traceback}TypeError\nleaked 3") == "OSError: no simulator"
+    )
+    assert cause_of_failure("usage: train\nerror: no such env\n") == "error: no such env"

@@ -136,7 +136,7 @@ def test_every_shipped_entrys_model_plays_the_plain_env_as_it_did_in_evaluation(
     anything = "ZooLine-v0" if algo in ("qtopt", "pcl", "c_learning") else "FrozenLake-v1"
     env = {"atari": "PongNoFrameskip-v4", "default": anything}.get(name, name)
     needs = {"Pong": "ale_py", "Fetch": "gymnasium_robotics", "PointMaze": "gymnasium_robotics"}
-    for start, package in (needs | {"Reacher": "mujoco", "parking": "highway_env"}).items():
+    for start, package in (needs | {"Reacher": "mujoco", "Lunar": "Box2D", "parking": "highway_env"}).items():
         if env.startswith(start) and not importlib.util.find_spec(package):
             pytest.skip(f"{env} needs {package}")
     # A barely trained model gets the lowest score whatever it sees, so what it sees and does is compared too.
