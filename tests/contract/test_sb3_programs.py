@@ -35,7 +35,6 @@ from tests.contract.tasks import (
     vec_task,
     weights,
 )
-from tests.learner.test_compiled import traced_only  # noqa: F401
 
 READS = {
     "index": lambda logs: logs["train/loss"],

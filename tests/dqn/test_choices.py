@@ -20,7 +20,7 @@ from sb3_qext.core.observations import leaves
 from sb3_qext.dqn.choices import discrete_actions
 from tests.contract.tasks import Task, build, episodes, observation_space, samples
 from tests.dqn.tables import assert_near
-from tests.learner.test_compiled import assert_same_weights, env_of, make, traced_only  # noqa: F401
+from tests.learner.test_compiled import assert_same_weights, env_of, make
 
 SPACES = {
     "multi_discrete": spaces.MultiDiscrete([3, 2], start=[-1, 5]),

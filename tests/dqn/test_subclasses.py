@@ -17,7 +17,7 @@ from sb3_qext import DQN, PCL, ActionRule, DoubleDQN, ImpalaEncoder, TargetRule
 from sb3_qext.core.purity import is_pure
 from tests.contract.tasks import EachStep, build, task
 from tests.dqn.tables import END, TableEnv, assert_near
-from tests.learner.test_compiled import make, traced_only  # noqa: F401
+from tests.learner.test_compiled import make
 
 
 def small(cls=DQN, policy="MlpPolicy", kind="vector", **options):

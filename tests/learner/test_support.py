@@ -14,7 +14,7 @@ from sb3_qext.learner.q import support
 from tests.contract.tasks import Task, build, episodes, every_q_learner, task, weights
 from tests.dqn.tables import assert_near
 from tests.dqn.test_choices import flat
-from tests.learner.test_compiled import assert_same_weights, traced_only  # noqa: F401
+from tests.learner.test_compiled import assert_same_weights
 
 STATES = spaces.Discrete(2)
 

@@ -15,7 +15,7 @@ from sb3_qext import DoubleDQN, EagerFallbackWarning, QTOpt, pure
 from sb3_qext.core.purity import is_pure
 from sb3_qext.dqn import MlpPolicy
 from tests.contract.tasks import EachStep, build, every_family, task, weights
-from tests.learner.test_compiled import IMAGE, assert_same_weights, env_of, make, traced_only  # noqa: F401
+from tests.learner.test_compiled import IMAGE, assert_same_weights, env_of, make
 
 pytestmark = pytest.mark.usefixtures("traced_only")
 SCALE = {"global": 1.0}

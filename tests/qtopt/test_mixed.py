@@ -14,7 +14,7 @@ from sb3_qext.qtopt.mixed import MixedActions
 from tests.contract.tasks import build, episodes, observation_space, samples
 from tests.dqn.tables import assert_near
 from tests.dqn.test_choices import Choosing, flat
-from tests.learner.test_compiled import assert_same_weights, env_of, make, traced_only  # noqa: F401
+from tests.learner.test_compiled import assert_same_weights, env_of, make
 
 MIXED = spaces.Dict(
     force=spaces.Box(1, 5, (2,)), tool=spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(2)])

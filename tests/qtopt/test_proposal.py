@@ -14,7 +14,7 @@ from sb3_qext.qtopt.proposal import Proposal, smoothed
 from tests.contract.tasks import build, episodes, task
 from tests.dqn.tables import assert_near
 from tests.dqn.test_choices import flat
-from tests.learner.test_compiled import assert_same_weights, traced_only  # noqa: F401
+from tests.learner.test_compiled import assert_same_weights
 from tests.qtopt.boxes import spaces_only
 
 PROPOSAL = {"proposal": True, "net_arch": [8]}

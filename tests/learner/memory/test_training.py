@@ -21,7 +21,7 @@ from tests.learner.memory.walks import (
     state_before,
     walks,
 )
-from tests.learner.test_compiled import assert_equals_eager, traced_only  # noqa: F401
+from tests.learner.test_compiled import assert_equals_eager
 
 THREE = spaces.Discrete(3)
 IMAGE = spaces.Box(0, 255, (1, 20, 20), np.uint8)
@@ -143,7 +143,7 @@ def test_a_users_term_and_source_see_one_row_for_each_step():
 
 
 @pytest.mark.parametrize("name", ["categorical", "lstm", "images", "proposal", "logged"])
-def test_an_update_traces_to_the_eager_result(name, traced_only):  # noqa: F811
+def test_an_update_traces_to_the_eager_result(name, traced_only):
     assert_equals_eager(lambda **kw: AGENTS[name](**kw | {"train_freq": 16}), "cpu", True)
 
 
