@@ -1,4 +1,4 @@
-# SB3's SAC with HER, at the networks, batch and update ratio of our c_learning entries.
+# SB3's SAC with HER, with small networks and an update at every step. It is not tuned.
 
 FetchReach-v4:
   n_timesteps: 20000

@@ -45,8 +45,7 @@ def ends_at_goal(model, seed):
 
 
 def main(steps):
-    settings = {"learning_rate": 1e-3, "batch_size": 128, "gamma": 0.9, "policy_kwargs": {"net_arch": [64, 64]}}
-    model = CLearning("MultiInputPolicy", Room(), seed=0, **settings).learn(steps)
+    model = CLearning("MultiInputPolicy", Room(), seed=0).learn(steps)
     print(f"Ended at the goal in {sum(ends_at_goal(model, seed) for seed in range(1_000, 1_050))} of 50 episodes")
 
 
