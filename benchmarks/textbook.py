@@ -29,10 +29,6 @@ _PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "Rainbow": (_DISCRETE | _NO_EPSILON | {"n_steps": 3}, _LAYERS | {"initial_sigma": None}),
     "QTOpt": (_BOX, _SEARCH),
     "PCL": (_BOX | {"batch_size": 8, "n_steps": 20, "correction_coef": 1, "detach_advantages": False}, _SEARCH),
-    "CLearning": (
-        {"learning_rate": 3e-4, "train_freq": 1, "exploration_final_eps": 0},
-        {"critic_type": "classifier", "layer_norm": False, "goal_offsets": False},
-    ),
 }
 
 

@@ -163,6 +163,7 @@ def agent_rows() -> list[Row]:
     quantile_head = {"policy_kwargs": quantiles["policy_kwargs"] | {"head": "quantile", "huber_kappa": 1}}
     her = {"replay_buffer_class": pkgutil.resolve_name("stable_baselines3.HerReplayBuffer")}
     sac_her = learner(SAC["SB3 SAC"], "PointMaze_UMaze-v3", CONTINUOUS | her, 150)
+    twin_classifiers = {"net_arch": [256, 256], "critic_type": "classifier", "layer_norm": False}
     sequences = {"batch_size": 13, "n_steps": 20}  # 260 positions
     return [
         row("NoisyDQN, CartPole", "CartPole-v1", MEDIUM, 3_000, {"SB3 DQN": DQN["SB3"]}, "sb3_qext.NoisyDQN"),
@@ -188,6 +189,7 @@ def agent_rows() -> list[Row]:
             150,
             {"SB3 SAC+HER": sac_her},
             "sb3_qext.CLearning",
+            {"train_freq": 1, "policy_kwargs": twin_classifiers},
         ),
     ]
 
