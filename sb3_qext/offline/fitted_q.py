@@ -96,7 +96,8 @@ class FittedQ:
             features, next_features = network.encode(pairs.states(np.append(steps, successors))).split(size)
             with th.no_grad():
                 next_values = network(next_features, pairs.chosen[successors])
-                targets = td_target(outcomes[:, 0][steps], outcomes[:, 1][steps], next_values)
+                drawn = outcomes[th.from_numpy(steps)]
+                targets = td_target(drawn[:, 0], drawn[:, 1], next_values)
             optimizer.zero_grad()
             (network(features, pairs.taken[steps]) - targets).square().mean().backward()
             optimizer.step()
