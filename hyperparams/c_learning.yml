@@ -9,8 +9,9 @@ FetchReach-v4:
   gamma: 0.9
 
 FetchPush-v4:
-  n_timesteps: 200_000
+  n_timesteps: 300_000
   n_envs: 4
+  learning_rate: lin_1e-3
   gamma: 0.9
 
 FetchPickAndPlace-v4:

@@ -197,7 +197,7 @@ class CLearning(Learner):
         if buffer.shares["last"]:
             raise ValueError("relabel_last has no part in CLearning's loss, and must be 0.")
         counts = {kind: span.stop - span.start for kind, span in buffer.rows(self.batch_size).items()}
-        has_random = counts["random"] + counts["next"] > 2 if self._is_contrastive else counts["random"]
+        has_random = counts["random"] + counts["next"] > 1 if self._is_contrastive else counts["random"]
         if not (has_random and counts["next"] + counts["future"]):
             raise ValueError(
                 f"CLearning needs random goals and next or future ones in each batch, but batch_size={self.batch_size} "

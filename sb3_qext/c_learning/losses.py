@@ -170,7 +170,7 @@ class Contrast(LossTerm):
         is_other = (th.arange(len(logits), device=columns.device)[:, None] != columns) & (
             step.lenders[:, None] != columns
         )
-        losses = _as_rows(came, rows["came"], len(logits)) + (chance * is_other).sum(1) / is_other.sum(1)
+        losses = _as_rows(came, rows["came"], len(logits)) + (chance * is_other).sum(1) / is_other.sum(1).clamp(min=1)
         return Losses(
             losses, {"logit_mean": logits.mean(), "clipped_share": clipped_share}, histograms={"logit": logits}
         )
