@@ -45,3 +45,14 @@ jobs:
         run: brew install libomp
       - run: python -m pip install --quiet --no-cache-dir "${{ matrix.torch }}" --editable ".[dev]"
       - run: python -m pytest --quiet --numprocesses auto --dist worksteal
+
+  # The extras have no builds for this Python, so only the README's command runs on it.
+  newest-python:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.15"
+      - run: pip install --quiet . && rl_zoo3 train --algo double_dqn
