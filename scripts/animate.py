@@ -3,7 +3,6 @@
 import argparse
 
 import gymnasium as gym
-import gymnasium_robotics
 from PIL import Image
 
 from sb3_qext import CLearning
@@ -20,14 +19,16 @@ def main() -> None:
     parser.add_argument("--gif", default="docs/images/pick-and-place.gif")
     arguments = parser.parse_args()
 
-    gym.register_envs(gymnasium_robotics)
-    env = gym.make(arguments.env, render_mode="rgb_array", width=320, height=240, default_camera_config=_CAMERA)
+    # The model comes first, since Triton crashes if it is imported after OSMesa.
     model, frames = CLearning.load(arguments.model), []
+    picture = {"render_mode": "rgb_array", "width": 320, "height": 240, "default_camera_config": _CAMERA}
+    env = gym.make(f"gymnasium_robotics:{arguments.env}", **picture)
     for seed in range(arguments.episodes):
         (observation, _), is_over = env.reset(seed=seed), False
         while not is_over:
             observation, _, _, is_over, _ = env.step(model.predict(observation, deterministic=True)[0])
             frames.append(Image.fromarray(env.render()))
+    env.close()
     first, *others = (frame.quantize(64) for frame in frames[::2])
     first.save(arguments.gif, save_all=True, append_images=others, duration=80, loop=0, optimize=True)
 
