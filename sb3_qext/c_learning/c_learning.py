@@ -183,7 +183,6 @@ class CLearning(Learner):
 
     @property
     def pass_class(self) -> type[GoalPass]:  # type: ignore[override]
-        """What the terms of an update share."""
         return ContrastivePass if self._is_contrastive else GoalPass
 
     def _buffer_kwargs(self) -> dict[str, Any]:

@@ -113,22 +113,24 @@ class ContrastivePass(GoalPass):
     """One update with the contrastive critic, in which each row borrows the goals of the others."""
 
     @cached_property
+    def row_numbers(self) -> th.Tensor:
+        """0, 1 and so on, through the batch."""
+        return th.arange(len(self.batch.actions), device=self.batch.actions.device)
+
+    @cached_property
     def columns(self) -> th.Tensor:
         """The rows whose goals serve as random ones. A next goal is one, to every row but its own."""
-        kinds = (self.rows[kind] for kind in ("next", "random"))
-        return th.cat([th.arange(span.start, span.stop, device=self.batch.actions.device) for span in kinds])
+        return th.cat([self.row_numbers[self.rows[kind]] for kind in ("next", "random")])
 
     @cached_property
     def lenders(self) -> th.Tensor:
         """For each row, another at random. Its goal says nothing of this row's kind, or of what came to pass."""
-        n_rows = len(self.batch.actions)
-        others = (self.draws.uniform(n_rows) * (n_rows - 1)).long()
-        return (th.arange(n_rows, device=others.device) + 1 + others) % n_rows
+        n_rows = len(self.row_numbers)
+        return (self.row_numbers + 1 + (self.draws.uniform(n_rows) * (n_rows - 1)).long()) % n_rows
 
     def with_borrowed_goals(self, observations: Observations, kept: tuple[str, ...] = ()) -> Observations:
         """Give each row its lender's goal, unless its kind is ``kept``, and scale these raw observations."""
-        goals, lenders = self.policy.goals, self.lenders
-        numbers = th.arange(len(lenders), device=lenders.device)
+        goals, numbers, lenders = self.policy.goals, self.row_numbers, self.lenders
         for span in (self.rows[kind] for kind in kept):
             lenders = th.where((span.start <= numbers) & (numbers < span.stop), numbers, lenders)
         raw_goals = goals.desired(self.batch.observations)[lenders]
@@ -167,9 +169,7 @@ class Contrast(LossTerm):
             logits[rows["came"]], all_logits(futures, random_goals), rows, ratios, batch.powers[1]
         )
         # To a row, neither its own goal nor the one that its actor follows is a random one.
-        is_other = (th.arange(len(logits), device=columns.device)[:, None] != columns) & (
-            step.lenders[:, None] != columns
-        )
+        is_other = (step.row_numbers[:, None] != columns) & (step.lenders[:, None] != columns)
         losses = _as_rows(came, rows["came"], len(logits)) + (chance * is_other).sum(1) / is_other.sum(1).clamp(min=1)
         return Losses(
             losses, {"logit_mean": logits.mean(), "clipped_share": clipped_share}, histograms={"logit": logits}

@@ -102,7 +102,7 @@ def read_model(
             replacements = (custom_objects or {}) | to_saved_names(custom_objects or {})
             if version == 1:
                 replacements |= format_1.moved_objects(json.loads(parts[_STATE]), replacements)
-            _refuse_foreign_bytecode(parts, replacements)
+            replacements = _without_foreign_bytecode(parts, replacements)
             state = json_to_data(parts[_STATE].decode(), replacements)
         parameters = {
             name.removesuffix(".pth"): th.load(io.BytesIO(parts.pop(name)), get_device(device), weights_only=True)
@@ -137,23 +137,28 @@ def to_attributes(state: State) -> State:
     return attributes | {name: value for name, value in state.items() if "/" not in name and name != "normalization"}
 
 
-def _refuse_foreign_bytecode(parts: dict[str, bytes], replacements: State) -> None:
-    """Running another Python's bytecode crashes the process. The learning rate's schedule is made again anyway."""
+def _without_foreign_bytecode(parts: dict[str, bytes], replacements: State) -> State:
+    """
+    Replacements under which no other Python's bytecode is unpickled, since running it crashes the process.
+
+    The learning rate's schedule is made again anyway. Any other such entry must be among the given ones.
+    """
     saved = re.search(r"Python: (\d+\.\d+)", parts.get(_SYSTEM, b"").decode())
     if saved is None or saved[1] == sysconfig.get_python_version():
-        return
+        return replacements
     foreign = {
         name
         for name, entry in json.loads(parts[_STATE]).items()
         if isinstance(entry, dict) and b"CodeType" in base64.b64decode(entry.get(":serialized:", ""))
     }
-    replacements |= dict.fromkeys(foreign & {"lr_schedule"})
+    replacements = replacements | dict.fromkeys(foreign & {"lr_schedule"})
     if names := sorted(foreign - replacements.keys()):
         arguments = ", ".join(f"{name}=..." for name in names)
         raise ValueError(
             f"its {names[0]} holds code that was saved by value, which only Python {saved[1]} can run. "
             f"Give it again, as in load(path, custom_objects=dict({arguments}))."
         )
+    return replacements
 
 
 def _as_json(value: Any) -> str:
