@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import operator
 import os
 import warnings
@@ -108,6 +109,8 @@ def _building_in(folder: Path) -> Iterator[None]:
     with (
         _replaced(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton")),
         _replaced(vars(codecache), write=write_source),
+        # With torch's CUDA build and no GPU, it would say "No CUDA runtime is found", which a CPU's code does not need.
+        _replaced(vars(logging.getLogger("torch.utils.cpp_extension")), disabled=True),
         _replaced(vars(cpu_vec_isa), **({"valid_vec_isa_list": lambda: [_PlainAVX512()]} if has_avx512 else {})),
     ):
         yield

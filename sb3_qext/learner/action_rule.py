@@ -97,9 +97,9 @@ class HeldActions(ActionRule):
             return super().explore(best, observations, actions, epsilon, rng)
         legal, holds, offsets = legal_actions(observations, actions), self._holds, actions.offsets
         if holds.steps_left.shape != (shape := (len(episode_starts), len(offsets))):
-            holds.steps_left, holds.actions = np.zeros(shape, int), None
+            holds.steps_left, holds.actions, holds.are_over = np.zeros(shape, int), None, True
         steps_left = holds.steps_left
-        if holds.actions is not None:
+        if holds.actions is not None and not holds.are_over:
             steps_left[np.asarray(episode_starts, bool)] = 0
             if legal is not None:
                 steps_left *= np.take_along_axis(legal, holds.actions.reshape(shape) + offsets, 1)
@@ -114,7 +114,8 @@ class HeldActions(ActionRule):
                     weights = rng.random(len(envs)) * self._totals[longest - 1]
                     holds.start(envs, choice, drawn, 1 + np.searchsorted(self._totals, weights, "right"))
 
-        if holds.actions is None or not (n_held := np.count_nonzero(steps_left)):
+        if holds.actions is None or holds.are_over or not (n_held := np.count_nonzero(steps_left)):
+            holds.are_over = True
             return best(observations)
         chosen = holds.actions.copy() if n_held == steps_left.size and len(offsets) == 1 else best(observations)
         are_held = steps_left > 0
@@ -131,6 +132,8 @@ class _Holds:
         self.steps_left = np.zeros((0, 0), int)
         #: A batch of actions, from the first hold on
         self.actions: np.ndarray | None = None
+        #: Whether ``steps_left`` is known to be all 0, as it mostly is, which saves looking at it
+        self.are_over = True
 
     def start(self, envs: np.ndarray, choice: int, drawn: np.ndarray, lengths: np.ndarray) -> None:
         """Hold one choice of each of these envs as it was drawn."""
@@ -139,6 +142,7 @@ class _Holds:
             self.actions = np.zeros((n_envs, *drawn.shape[1:]), drawn.dtype)
         part = ... if n_choices == 1 else choice
         self.actions[envs, part], self.steps_left[envs, choice] = drawn[:, part], lengths
+        self.are_over = False
 
 
 def jittered(points: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:

@@ -4,6 +4,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_qext.compile import computed_once, is_tracing
 from sb3_qext.core.observations import Observations, image_keys, subspaces
 from sb3_qext.nn.encoders import ConvEncoder, DictEncoder, is_small_image
 
@@ -44,8 +45,11 @@ class InputScaler(nn.Module):
         scaled = {}
         for key, moments in self.by_key().items():
             deviation = th.maximum(moments.variance.sqrt(), _RESOLUTION * moments.mean.abs())
-            standard = (raw[key].float() - moments.mean) / deviation.clamp(min=self.min_deviation)
-            scaled[key] = self._limit(standard)
+            numbers, mean, deviation = raw[key].float(), moments.mean, deviation.clamp(min=self.min_deviation)
+            if is_tracing(numbers):  # spread over a whole grid, they let the loop run along more than its few channels
+                shape = numbers.shape[-mean.dim() :] if mean.dim() else ()
+                mean, deviation = (computed_once(each.expand(shape).contiguous()) for each in (mean, deviation))
+            scaled[key] = self._limit((numbers - mean) / deviation)
         return raw | scaled
 
     def _limit(self, standard: th.Tensor) -> th.Tensor:
