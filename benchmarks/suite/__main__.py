@@ -23,11 +23,12 @@ def sweep(name: str, tasks: list[str], seeds: list[str], folder: pathlib.Path, s
     variant, config = VARIANTS[name], folder / "config.yml"
     folder.mkdir(parents=True, exist_ok=True)
     config.write_text(yaml.safe_dump({env_id(task): variant.entry(TASKS[task]) for task in TASKS}))
-    common = "--gym-packages benchmarks.suite.tasks --eval-freq -1 --n-eval-envs 10 --verbose 0"
+    common = ["--gym-packages", "benchmarks.suite.tasks", *variant.modules]
+    common += ["--eval-freq", "-1", "--n-eval-envs", "10", "--verbose", "0"]
     for episodes, group in itertools.groupby(sorted(tasks, key=_episodes), _episodes):
         command = ["sweep", "--algos", variant.algo, "--envs", *map(env_id, group), "--seeds", *seeds]
         command += ["-f", str(folder), "-conf", str(config), "--final-episodes", str(episodes)]
-        subprocess.run([sys.executable, "-m", "sb3_qext", *command, *common.split(), *sweep_options], check=True)
+        subprocess.run([sys.executable, "-m", "sb3_qext", *command, *common, *sweep_options], check=True)
 
 
 def read_scores(folder: pathlib.Path, tasks: list[str], seeds: list[str]) -> Scores:

@@ -11,10 +11,12 @@ class Variant(NamedTuple):
     """
     :param algo: The Zoo's name of the agent
     :param settings: Its Zoo entry, apart from the steps and the policy
+    :param modules: What each of its runs imports first
     """
 
     algo: str
     settings: dict[str, Any]
+    modules: tuple[str, ...] = ()
 
     def entry(self, task: Task) -> dict[str, Any]:
         """The whole entry for a task."""
@@ -32,7 +34,11 @@ def _changed(**settings: Any) -> Variant:
 
 PRESETS = {algo: Variant(algo, {}) for algo in ("double_dqn", "noisy_dqn", "c51", "rainbow")}
 PEERS = {"ppo": Variant("ppo", {"normalize": True}), "dqn": Variant("dqn", {})}
-CONDITIONS = {"64_envs": _changed(n_envs=64), "other_units": _changed(env_wrapper="benchmarks.suite.tasks.OtherUnits")}
+CONDITIONS = {
+    "64_envs": _changed(n_envs=64),
+    "20_pieces": Variant("double_dqn", {}, ("benchmarks.suite.pieces",)),
+    "other_units": _changed(env_wrapper="benchmarks.suite.tasks.OtherUnits"),
+}
 ABLATIONS = {
     "raw_inputs": _changed(policy_kwargs={"normalize_observations": False}),
     "raw_values": _changed(policy_kwargs={"normalize_values": False}),
