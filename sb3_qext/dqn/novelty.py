@@ -54,10 +54,14 @@ class Novelty:
             self.is_useful, self._table = False, {}
         return rows
 
-    @property
-    def states_recur(self) -> bool:
-        """Whether they have done so often enough, so far."""
-        return len(self._table) < (1 - _MIN_RECURRENCE) * self._n_steps
+    def has_room(self, n_allowed: float) -> bool:
+        """
+        Whether one more env may spend an episode on seeking.
+
+        :param n_allowed: How many may do so at a time. Episodes that end together would otherwise take all the envs.
+        """
+        states_recur = len(self._table) < (1 - _MIN_RECURRENCE) * self._n_steps
+        return states_recur and self.credit > 0 and len(self.seeking) < n_allowed
 
     def note_actions(self, rows: list[list[float]], actions: list[int]) -> None:
         """Remember what was done in these states, until the next look-up shows where it led."""
@@ -68,8 +72,8 @@ class NovelActions(HeldActions):
     """
     Like :class:`HeldActions`, but where observations recur exactly, as on a grid, some episodes seek untried actions.
 
-    Those episodes fill at most a share √ε of the steps, and end once nothing new is near. The table that guides them
-    changes no reward, so Q keeps its meaning. It is not saved.
+    Those episodes fill at most a share √ε of the steps and of the envs, and end once nothing new is near. The table
+    that guides them changes no reward, so Q keeps its meaning. It is not saved.
     """
 
     def __init__(self) -> None:
@@ -90,15 +94,16 @@ class NovelActions(HeldActions):
             return chosen
         starts = episode_starts.tolist()
         rows = novelty.look_up(observations, starts, actions)
+        n_allowed = math.sqrt(epsilon) * len(rows)
         for env, row in enumerate(rows):
             highest = max(row)
-            if highest < _EXHAUSTED or (starts[env] and not (novelty.credit > 0 and novelty.states_recur)):
+            if highest < _EXHAUSTED or starts[env]:
                 novelty.seeking.discard(env)
-            elif starts[env]:
+            if highest >= _EXHAUSTED and starts[env] and novelty.has_room(n_allowed):
                 novelty.seeking.add(env)
             if env in novelty.seeking:
                 nearest = [action for action, value in enumerate(row) if value == highest]
                 chosen[env] = nearest[int(rng.random() * len(nearest))]
-        novelty.credit += math.sqrt(epsilon) * len(rows) - len(novelty.seeking)
+        novelty.credit += n_allowed - len(novelty.seeking)
         novelty.note_actions(rows, chosen.tolist())
         return chosen

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import IdentityEnv
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -180,6 +181,17 @@ def test_seeking_untried_actions_opens_a_lock_that_random_ones_do_not(rule, open
     env = Lock()
     build(DoubleDQN, env, gradient_steps=0, policy_kwargs={"action_rule": rule}).learn(1_000)
     assert any(env.rewards[step] for step in env.taken) == opens
+
+
+def test_envs_whose_episodes_end_together_do_not_all_seek_at_once():
+    def chain():  # every episode lasts 40 steps, so seeking saves up its share during the first
+        return gym.wrappers.TimeLimit(TableEnv([[(state + 1) % 9] * 30 for state in range(9)], np.zeros((9, 30))), 40)
+
+    seekers = EachStep(lambda model: len(model.policy.action_rule._novelty.seeking))
+    epsilon = {"exploration_initial_eps": 0.0625, "exploration_final_eps": 0.0625}
+    model = build(DoubleDQN, make_vec_env(chain, 16), gradient_steps=0, learning_starts=0, **epsilon)
+    model.learn(16 * 60, seekers)
+    assert max(seekers.results.values()) == 16 * math.sqrt(0.0625)
 
 
 def test_seeking_ends_when_all_is_tried_and_never_starts_where_states_do_not_recur():
