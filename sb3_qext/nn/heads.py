@@ -1,5 +1,6 @@
 """What a network's outputs for one action mean: a value, or a distribution of returns."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch as th
@@ -89,8 +90,8 @@ class ScalarHead(Head):
         """The inverse of :meth:`mean`."""
         return (values.logit() if self.logit else values)[..., None]
 
-    def note_targets(self, targets: th.Tensor) -> None:
-        """Is called once an update, before :meth:`standardize`."""
+    def note_targets(self, targets: th.Tensor, average: Callable[[th.Tensor], th.Tensor] = th.mean) -> None:
+        """Is called once an update, before :meth:`standardize`. ``average`` takes a mean over the batch."""
 
     def standardize(self, outputs: th.Tensor, targets: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The predictions and the targets that the agent's ``loss`` compares."""

@@ -1,5 +1,7 @@
 """A scalar head that learns at the same pace whatever the unit of reward."""
 
+from collections.abc import Callable
+
 import torch as th
 from torch import nn
 
@@ -51,12 +53,12 @@ class ScaledHead(ScalarHead):
         limit = th.where(scale > 0, _REWARD_LIMIT * scale, th.inf)
         return rewards.clamp(-limit, limit)
 
-    def note_targets(self, targets: th.Tensor) -> None:
+    def note_targets(self, targets: th.Tensor, average: Callable[[th.Tensor], th.Tensor] = th.mean) -> None:
         """Add a batch to the moments, unless training has diverged."""
         rate = 1 / (self.n_batches + 1).clamp(max=_MEMORY)
         errors = targets - self.target_mean
-        drift = rate * errors.mean()
-        variance = self.target_variance.lerp(errors.square().mean(), rate) - drift.square()
+        drift = rate * average(errors)
+        variance = self.target_variance.lerp(average(errors.square()), rate) - drift.square()
         is_finite = variance < th.inf
         self.target_variance.copy_(th.where(is_finite, variance, self.target_variance))
         self.target_mean.add_(th.where(is_finite, drift, 0))

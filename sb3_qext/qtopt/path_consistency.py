@@ -60,6 +60,10 @@ class SequencePass(QPass):
         targets = path_targets(batch.rewards, corrections, final_values, batch.valid, batch.powers).reshape(-1, 1)
         return Returns(targets, th.ones_like(targets))
 
+    def average(self, values: th.Tensor) -> th.Tensor:
+        valid = self.batch.valid
+        return th.where(valid, values.view(valid.shape), 0).sum() / valid.sum()
+
     def by_sample(self, values: th.Tensor) -> th.Tensor:
         # A sequence's weights add up to 1 on average. Dividing by the batch's own sum would favour late steps again.
         valid = self.batch.valid
@@ -74,7 +78,7 @@ class PathConsistency(LossTerm):
         q, target, next_values = step.q.view(valid.shape), step.target.mean.view(valid.shape), step.next_values
         path_errors = (reachable(step, target) - q).abs()
         td_errors = td_target(batch.rewards, batch.powers[1], next_values) - q
-        step.policy.q_net.head.note_targets(target.detach().flatten())  # type: ignore[operator]
+        step.policy.q_net.head.note_targets(target.detach(), step.average)  # type: ignore[operator]
         logged = {
             "q_mean": q,
             "target_mean": target,
@@ -84,7 +88,7 @@ class PathConsistency(LossTerm):
         }
         return Losses(
             per_sample=scalar_losses(step, step.outputs, target.flatten()),
-            metrics={name: (values * valid).sum() / valid.sum() for name, values in logged.items()},
+            metrics={name: step.average(values) for name, values in logged.items()},
             errors=as_priorities(step, (path_errors * valid).sum(1) / valid.sum(1)),
             histograms={"q": q[:, 0], "target": target[:, 0], "td_error": td_errors[:, 0]},
         )

@@ -131,3 +131,11 @@ def test_the_ramp_raises_the_correction_linearly_inside_the_update():
         ramped.model.learn_offline(n_updates)
         assert ramped.model.current_correction_coef == pytest.approx(coef)
         assert_near(ramped.run()[0].per_sample, Case(correction_coef=coef).run()[0].per_sample)
+
+
+def test_positions_after_an_episodes_end_do_not_count_in_the_scale_of_values():
+    model = PCL("MlpPolicy", spaces_only(2, spaces.Box(-1, 1, (1,))), seed=0, conservatism=0)
+    model.load_dataset([episode(np.zeros((2, 2)), [[0.0]], [5.0], True)] * 20)  # each window holds one step of four
+    model.train(1)
+    assert_near(model.q_net.head.target_mean, 5)
+    assert_near(model.q_net.head.target_variance, 0)

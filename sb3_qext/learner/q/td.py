@@ -55,6 +55,15 @@ class QPass(TrainingPass):
         """The encoded actions that were taken in them."""
         return self.batch.actions
 
+    def average(self, values: th.Tensor) -> th.Tensor:
+        """
+        The mean over the batch's steps, for statistics. Rows that only pad a sequence do not count.
+
+        :param values: ``(batch,)``
+        """
+        weights = self.batch.weights
+        return (weights * values).sum() / weights.sum() if self.policy.is_recurrent else values.mean()
+
     @cached_property
     def state(self) -> Any:
         """The online network's encoding of :attr:`observations`, with its ``features`` and with gradients."""
@@ -88,13 +97,13 @@ class TemporalDifference(LossTerm):
     """The head's loss against the target. A scalar head's priority is the TD error, and another's is its loss."""
 
     def forward(self, step: QPass) -> Losses:
-        head, outputs = step.policy.q_net.head, step.outputs
+        head, outputs, average = step.policy.q_net.head, step.outputs, step.average
         q, target = step.q.detach(), step.target.mean
         errors = reachable(step, target) - q
-        metrics = {"q_mean": q.mean(), "target_mean": target.mean(), "td_error": errors.abs().mean()}
+        metrics = {"q_mean": average(q), "target_mean": average(target), "td_error": average(errors.abs())}
         histograms = {"q": q, "target": target, "td_error": errors}
         if isinstance(head, ScalarHead):
-            head.note_targets(target.detach())
+            head.note_targets(target.detach(), average)
             return Losses(scalar_losses(step, outputs, target), metrics, as_priorities(step, errors), histograms)
         losses, head_metrics = head.loss(outputs, step.state.fractions, step.target)
         return Losses(losses, metrics | head_metrics, losses, histograms)

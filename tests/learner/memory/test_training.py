@@ -111,6 +111,17 @@ def test_every_stored_step_has_the_same_expected_weight():
     th.testing.assert_close(shares, th.full((40,), 1 / 40), rtol=0.1, atol=0)
 
 
+def test_padding_counts_neither_in_the_logs_nor_in_the_scale_of_values():
+    model = recurrent(gamma=0, gradient_steps=0).learn(40)
+    buffer = model.replay_buffer
+    buffer.rewards[:20] = buffer.dones[:20]  # the last steps are those that padding repeats
+    share = buffer.stored_rewards().mean()
+    model.train(1, batch_size=20_000)
+    assert model.logger.name_to_value["train/target_mean"] == pytest.approx(share, abs=0.01)
+    assert model.q_net.head.target_mean.item() == pytest.approx(share, abs=0.03)
+    assert model.q_net.head.target_variance.item() == pytest.approx(share * (1 - share), abs=0.03)
+
+
 def test_each_trained_step_gets_a_priority_of_its_own():
     model = recurrent(prioritized_replay=True, gradient_steps=0).learn(40)
     model.train(60)
