@@ -7,6 +7,7 @@ runs as a process of its own.
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -15,9 +16,11 @@ import torch as th
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tests.compile.updates import update_on_meta
+from tests.compile.updates import copies_before_an_update, update_on_meta
 
 GPU = th.device("cuda:0")
+# In the generated code: a Triton kernel, a product in cuBLAS, or an operator that Inductor leaves to torch
+LAUNCH = re.compile(r"^[^#\n]*(?:\.run|extern_kernels\.\w+|aten\.[\w.]+)\(", re.MULTILINE)
 H100 = SimpleNamespace(
     name="NVIDIA H100",
     gcnArchName="NVIDIA H100",
@@ -64,15 +67,18 @@ def on_gpu(graph, inputs):
 
 
 def main(agent):
-    graph, inputs = update_on_meta(agent)
+    graph, inputs = update_on_meta(agent, net_arch=[128, 128])
+    n_copies = copies_before_an_update(agent)
     pretend_to_have_a_gpu()
 
     from torch._inductor import config
+    from torch._inductor.graph import GraphLowering
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     from sb3_qext.compile.cache import code_for
 
-    kernels = []
+    kernels, sources = [], []
+    GraphLowering.save_output_code = sources.append
 
     def build_without_loading(kernel, *_, **__):
         n_candidates = len(kernel.configs)
@@ -85,7 +91,8 @@ def main(agent):
         compile_threads=1, use_static_cuda_launcher=False, joint_graph_constant_folding=False, fx_graph_cache=False
     ):
         code_for(*on_gpu(graph, inputs))
-    print(json.dumps(kernels))
+    calls = LAUNCH.findall(sources[-1].partition("def call(")[2])
+    print(json.dumps({"launches": len(calls), "copies": n_copies, "kernels": kernels}))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from sb3_qext.compile import cuda_graph
 from sb3_qext.core.signals import StopSignals
 from sb3_qext.learner.execution import Execution
 from tests.compile.functions import make_trainer
-from tests.compile.updates import ENVS, update_on_meta
+from tests.compile.updates import ENVS, copies_before_an_update, update_on_meta
 
 
 @pytest.mark.parametrize(
@@ -26,13 +26,18 @@ def test_an_update_for_another_device_has_no_input_on_the_cpu(agent, optimizer):
     assert {tensor.device.type for tensor in inputs} == {"meta"}
 
 
+def test_the_copies_to_a_device_do_not_grow_with_the_number_of_new_steps():
+    assert 0 < copies_before_an_update("Rainbow", n_new_steps=1) == copies_before_an_update("Rainbow", n_new_steps=64)
+
+
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is missing")
 @pytest.mark.skipif(not hasattr(th._C, "_ensureCUDADeviceGuardSet"), reason="this torch cannot pretend to have a GPU")
 @pytest.mark.parametrize("agent", [pytest.param("Rainbow", marks=pytest.mark.slow), "QTOpt"])
 def test_triton_builds_every_kernel_and_none_is_chosen_by_timing(agent):
     output = subprocess.check_output([sys.executable, "-m", "tests.compile.dry_run", agent], text=True)
-    kernels = json.loads(output.splitlines()[-1])
-    assert len(kernels) > 10
+    found = json.loads(output.splitlines()[-1])
+    kernels = found["kernels"]
+    assert found["launches"] >= len(kernels) > 10
     assert all(kernel["binary"] for kernel in kernels)
     assert {kernel["candidates"] for kernel in kernels} == {1}
 
