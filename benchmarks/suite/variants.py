@@ -21,10 +21,13 @@ class Variant(NamedTuple):
     def entry(self, task: Task) -> dict[str, Any]:
         """The whole entry for a task."""
         entry = {"n_timesteps": task.steps} | self.settings
-        if self.algo in ("ppo", "dqn"):  # their CnnPolicy refuses images this small
-            entry["policy"] = "MlpPolicy"
-        if "normalize" in entry:
-            entry["normalize"] = f"dict(norm_obs={isinstance(task.make().observation_space, gym.spaces.Box)})"
+        if self.algo in PEERS:
+            space = task.make().observation_space
+            entry["policy"] = "MlpPolicy"  # their CnnPolicy refuses images this small
+            if isinstance(space, gym.spaces.Tuple):  # which SB3 refuses too
+                entry["env_wrapper"] = "gymnasium.wrappers.FlattenObservation"
+            if "normalize" in entry:
+                entry["normalize"] = f"dict(norm_obs={isinstance(space, gym.spaces.Box)})"
         return entry
 
 
