@@ -10,7 +10,7 @@ import numpy as np
 class Task(NamedTuple):
     """
     :param random: The mean return of random play, which ``python -m benchmarks.suite.tasks`` measures
-    :param best: The best known mean return, or for MinAtar the best of docs/results.md at this number of steps
+    :param best: The best known mean return, or for MinAtar that of the tuned Rainbow in docs/results.md
     :param episodes: How many score the final model
     """
 

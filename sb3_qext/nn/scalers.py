@@ -47,7 +47,7 @@ class InputScaler(nn.Module):
             deviation = th.maximum(moments.variance.sqrt(), _RESOLUTION * moments.mean.abs())
             numbers, mean, deviation = raw[key].float(), moments.mean, deviation.clamp(min=self.min_deviation)
             if is_tracing(numbers):  # spread over a whole grid, they let the loop run along more than its few channels
-                shape = numbers.shape[-mean.dim() :] if mean.dim() else ()
+                shape = numbers.shape[numbers.dim() - mean.dim() :]
                 mean, deviation = (computed_once(each.expand(shape).contiguous()) for each in (mean, deviation))
             scaled[key] = self._limit((numbers - mean) / deviation)
         return raw | scaled
